@@ -1,0 +1,35 @@
+"""How far a run has come. With the tensors, this is all that a resume needs."""
+
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Rollback:
+    to_step: int
+    first_bad_step: int
+    last_bad_step: int
+    position: int  # where the data goes on after `to_step`: just past the bad batches
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    tokens: int = 0  # trained on
+    position: int = 0  # the next global sample index; rollbacks move it ahead of the tokens
+    origin: int = 0  # the step at which this run began, which `load_path` may have brought
+    rollbacks: list[Rollback] = field(default_factory=list)
+
+    def next_samples(self, batch_size: int) -> range:
+        start = max([self.position, *(r.position for r in self.rollbacks if r.to_step <= self.step)])
+        return range(start, start + batch_size)
+
+    def after_step(self, batch_size: int, seq_len: int) -> "Progress":
+        position = self.next_samples(batch_size).stop
+        return replace(self, step=self.step + 1, tokens=self.tokens + batch_size * seq_len, position=position)
+
+
+@dataclass
+class GuardState:
+    skipped_steps: int = 0
+    bad_streak: int = 0
+    recent_grad_norms: list[float] = field(default_factory=list)

@@ -1,0 +1,65 @@
+"""The command line. Each command is a module with `add_arguments` and `run`; only `run` loads torch."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+
+from olmo_train.errors import UserError
+
+COMMANDS = "demo prepare check train inspect verify evaluate generate export import-config report".split()  # noqa: SIM905
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a YAML file, ours or OLMo's, or a shipped config's name"
+    )
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", metavar="OVERRIDE", nargs="*", default=[], help="a.b=value or --a.b=value"
+    )
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    what = "a step folder or a run folder, local or s3://; a Hugging Face folder or hub id; or OLMo's stepN-unsharded"
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=what)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("olmo-train", description="Pretrains OLMo-style language models.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name.replace('-', '_')}")
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, started_at=time.time())
+    argv = list(sys.argv[1:] if argv is None else argv)
+    args, extra = parser.parse_known_args(argv)
+    if "overrides" in args:  # In the order typed, because the last one wins.
+        overrides = {*args.overrides, *extra}
+        args.overrides = [word for word in argv if word in overrides]
+    elif extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse(argv)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

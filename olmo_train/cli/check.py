@@ -1,0 +1,88 @@
+"""Check a config before it waits in a queue, and say what the run will take."""
+
+import argparse
+import json
+from datetime import timedelta
+from typing import Any
+
+from olmo_train.cli import add_config_arguments
+from olmo_train.errors import require
+from olmo_train.parallel.cards import CARDS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add("--offline", action="store_true", help="judge the config alone: open no path and write nothing")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--card", choices=CARDS, type=str.lower, help="estimate memory and wall time for this card")
+    add("--devices", metavar="N", type=int, default=1, help="how many ranks; an MI250X is two (default 1)")
+    add("--devices-per-node", metavar="N", type=int, default=8, help="for hsdp (default 8)")
+    add("--mfu", type=float, default=0.45, help="the share of the card's peak to assume (default 0.45)")
+
+
+def _size(count: float) -> str:
+    return next(
+        f"{count / 1000**power:.3g} {unit}"
+        for power, unit in [(4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")]
+        if count >= 1000**power or power == 1
+    )
+
+
+def _lines(facts: dict[str, Any], args: argparse.Namespace) -> list[tuple[str, str]]:
+    lines = [("run", facts["run_name"])]
+    lines += [
+        (key, "depends on the data" if facts[key] is None else f"{facts[key]:,}")
+        for key in ("parameters", "steps", "tokens")
+    ]
+    lines += [
+        ("schedule", f"{lr:.3g} at step {step:,}") for step, lr in facts.get("learning_rates", {}).items()
+    ]
+    lines += [("passes", f"{passes:.3g} over {name}") for name, passes in facts.get("passes", {}).items()]
+    if "start" in facts:
+        lines.append(("starts from", f"{facts['start']['from']}, at step {facts['start']['step']}"))
+    if "storage_bytes" in facts:
+        lines.append(
+            (
+                "storage",
+                f"{_size(facts['checkpoint_bytes'])} a checkpoint, up to {_size(facts['storage_bytes'])}",
+            )
+        )
+    if "memory_bytes" in facts:
+        lines.append(
+            (
+                "memory",
+                f"{_size(facts['memory_bytes'])} a device, at micro-batch {facts['micro_batch_size']}:",
+            )
+        )
+        lines += [("memory", f"  {_size(size)} {part}") for part, size in facts["memory_parts"].items()]
+    if "wall_seconds" in facts:
+        assumed = (
+            f"on {args.devices} × {args.card} at {args.mfu:.0%} MFU, without start-up, saves or evaluation"
+        )
+        lines.append(("wall time", f"{timedelta(seconds=round(facts['wall_seconds']))} {assumed}"))
+    return lines
+
+
+def run(args: argparse.Namespace) -> None:
+    from olmo_train.config import RunConfig
+    from olmo_train.train.preflight import Cluster, Preflight
+
+    require(
+        min(args.devices, args.devices_per_node) > 0 and 0 < args.mfu <= 1,
+        "--devices or --mfu is out of range",
+    )
+    config = RunConfig.load(args.config, args.overrides, offline=args.offline)
+    result = Preflight(
+        config, Cluster(args.card, args.devices, args.devices_per_node, args.mfu), args.offline
+    )
+    if args.json:
+        print(json.dumps(result.facts | {"problems": result.problems}))
+    else:
+        shown = None
+        for label, text in _lines(result.facts, args):
+            print(f"{label if label != shown else '':12}{text}")
+            shown = label
+        print(f"{'problems':12}{len(result.problems) or 'none'}", flush=True)
+    more = [f"and {len(result.problems) - 50} more"] if result.problems[50:] else []
+    require(not result.problems, "\nerror: ".join(result.problems[:50] + more))

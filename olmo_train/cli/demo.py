@@ -1,0 +1,65 @@
+"""Train a small model on the Python standard library's source, with no download, and show the result."""
+
+import argparse
+import glob
+import sysconfig
+import time
+from pathlib import Path
+
+from olmo_train.cli.ranks import as_one_job
+
+PROMPT = "def __init__(self, "
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", default="runs/demo", help="default runs/demo")
+    parser.add_argument(
+        "overrides", metavar="OVERRIDE", nargs="*", default=[], help="changes to configs/demo.yaml"
+    )
+
+
+def _standard_library() -> list[str]:
+    root = Path(sysconfig.get_path("stdlib"))
+    skipped = {
+        "site-packages",
+        "dist-packages",
+        "test",
+        "tests",
+        "idle_test",
+        "lib2to3",
+        "encodings",
+        "pydoc_data",
+    }
+    return sorted(str(file) for file in root.rglob("*.py") if not skipped & set(file.relative_to(root).parts))
+
+
+def run(args: argparse.Namespace) -> None:
+    from olmo_train import Generator, RunConfig, Trainer
+    from olmo_train.config import shipped_configs
+    from olmo_train.data.prepare import PrepareOptions, prepare
+    from olmo_train.train.history import METRICS_FILE, parse_rows
+    from olmo_train.train.report import read_run, render
+
+    out = Path(args.out).expanduser()
+    tokens = glob.escape(str(out / "tokens"))
+    config = RunConfig.load(shipped_configs() / "demo.yaml", args.overrides)
+    config.save_folder, config.data.paths = str(out), [f"{tokens}/*.npy"]
+    config.eval.sets["validation"].paths = [f"{tokens}/validation/*.npy"]
+
+    files = _standard_library()
+    options = PrepareOptions("bpe", vocab_size=config.model.vocab_size, validation=0.02, overwrite=True)
+    totals = prepare(files, str(out / "tokens"), options)
+    print(
+        f"Prepared {len(files)} files of the Python standard library: {totals['train_tokens']:,} tokens",
+        flush=True,
+    )
+    with as_one_job():
+        Trainer(config, started_at=time.time()).fit()
+
+    (out / "report.html").write_text(render([read_run(str(out))]), encoding="utf-8")
+    losses = [
+        row["train/CrossEntropyLoss"] for row in parse_rows((out / METRICS_FILE).read_bytes().splitlines())
+    ]
+    print(f"\nThe loss fell from {losses[0]:.2f} to {losses[-1]:.2f}, by {1 - losses[-1] / losses[0]:.0%}.")
+    print(f"The report is {out / 'report.html'}.\n\nA sample from the model:\n")
+    print(PROMPT + Generator.load(out).generate([PROMPT], temperature=0.7, top_p=0.9)[0])

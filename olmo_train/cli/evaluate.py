@@ -1,0 +1,43 @@
+"""Run evaluators on a checkpoint: by default, those of its own config. Works under torchrun too."""
+
+import argparse
+import json
+
+from olmo_train.cli import add_checkpoint, add_overrides
+from olmo_train.cli.ranks import as_one_job
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint(parser)
+    add_overrides(parser)
+    add = parser.add_argument
+    add("--config", help="take the evaluators from this config")
+    add("--data", metavar="[LABEL=]GLOB", action="append", default=[], help="held-out token files, instead")
+    add(
+        "--task",
+        metavar="[LABEL=]FILE",
+        action="append",
+        default=[],
+        help="a multiple-choice JSONL file, instead",
+    )
+    add("--downstream", metavar="LABEL", action="append", default=[], help="a task of ai2-olmo-eval, instead")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _labelled(values: list[str], default: str) -> dict[str, str]:
+    pairs = (value.partition("=") if "=" in value.partition("/")[0] else ("", "", value) for value in values)
+    return {label or f"{default}{number or ''}": path for number, (label, _, path) in enumerate(pairs)}
+
+
+def run(args: argparse.Namespace) -> None:
+    with as_one_job():
+        from olmo_train.console import is_first_rank
+        from olmo_train.train.offline_evaluation import evaluate_checkpoint
+
+        sets = {label: {"paths": [path]} for label, path in _labelled(args.data, "data").items()}
+        chosen = {"sets": sets, "tasks": _labelled(args.task, "task"), "downstream": args.downstream}
+        metrics = evaluate_checkpoint(
+            args.checkpoint, args.config, chosen if any(chosen.values()) else None, args.overrides
+        )
+        if is_first_rank():
+            print(json.dumps(metrics) if args.json else "\n".join(f"{k} {v:.6f}" for k, v in metrics.items()))

@@ -1,0 +1,43 @@
+"""Write a checkpoint as a Hugging Face model folder."""
+
+import argparse
+from pathlib import Path
+
+from olmo_train.cli import add_checkpoint
+from olmo_train.errors import require
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DTYPES |= {name: name for name in DTYPES.values()}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint(parser)
+    parser.add_argument("folder", metavar="DIR", help="a local folder")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, type=str.lower, default="fp32", help="default fp32, which is exact"
+    )
+    parser.add_argument(
+        "--shard-gb", metavar="GB", type=float, default=2.0, help="the largest file (default 2)"
+    )
+    parser.add_argument("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from olmo_train.checkpoint.state import Weights
+    from olmo_train.data.tokenizer import load_tokenizer
+    from olmo_train.interop.hf_weights import export
+    from olmo_train.interop.weights import use_weights
+    from olmo_train.storage import locate
+
+    require("://" not in args.folder, f"export writes to a local folder, not to {args.folder}")
+    require(0 < args.shard_gb < 1e6, "--shard-gb must be above 0")
+
+    def write(weights: Weights) -> None:
+        tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else weights.tokenizer()
+        dtype = getattr(torch, DTYPES[args.dtype])
+        export(weights, Path(locate(args.folder).url), dtype, int(args.shard_gb * 1e9), tokenizer)
+        print(f"Exported {weights.name} to {args.folder}")
+
+    use_weights(args.checkpoint, write)

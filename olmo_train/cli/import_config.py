@@ -1,0 +1,33 @@
+"""Print the native config that means the same as one of OLMo's."""
+
+import argparse
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+from olmo_train.cli import add_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="OLMO_YAML")
+    add_overrides(parser)
+
+
+def _without_defaults(section: Any, plain: dict[str, Any]) -> dict[str, Any]:
+    short = {}
+    for field in fields(section):
+        value = getattr(section, field.name)
+        if value != (field.default if field.default_factory is MISSING else field.default_factory()):
+            short[field.name] = (
+                _without_defaults(value, plain[field.name]) if is_dataclass(value) else plain[field.name]
+            )
+    return short
+
+
+def run(args: argparse.Namespace) -> None:
+    from olmo_train.config import RunConfig, dump_yaml
+
+    config = RunConfig.load(args.config, args.overrides, offline=True)
+    short = {"run_name": config.run_name} | _without_defaults(config, config.to_dict())
+    if config.model.max_seq_len == config.data.seq_len:
+        del short["model"]["max_seq_len"]
+    print(dump_yaml(short), end="")

@@ -1,0 +1,35 @@
+"""Show the samples of a step: their source, file, offset and text."""
+
+import argparse
+import json
+import re
+
+from olmo_train.cli import add_config_arguments
+from olmo_train.errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--step", metavar="N", type=int, required=True, help="counted from 1")
+    parser.add_argument(
+        "--json", action="store_true", help="print a list of {source, path, offset, tokens, text}"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from olmo_train.config import RunConfig
+    from olmo_train.train.inspection import samples_of_step
+
+    require(args.step >= 1, f"--step counts from 1, not from {args.step}")
+    samples = samples_of_step(RunConfig.load(args.config, args.overrides), args.step)
+    if args.json:
+        print(json.dumps(samples))
+        return
+    for number, sample in enumerate(samples):
+        masked = ", masked from the loss" if sample["masked"] else ""
+        print(
+            f"── sample {number}: source {sample['source']}, {sample['path']}, offset {sample['offset']}{masked}"
+        )
+        text = " ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"]
+        # A corpus holds anything, and a terminal would obey its escape codes.
+        print(re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text))

@@ -1,0 +1,37 @@
+"""Wraps a command that may run as many ranks."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from olmo_train.errors import UserError, redact
+
+
+@contextmanager
+def as_one_job() -> Iterator[None]:
+    """Whatever goes wrong, on however many ranks, is shown once."""
+    from olmo_train.parallel.failure import exit_at_once, report_once
+    from olmo_train.parallel.launch import rendezvous
+    from olmo_train.parallel.world import leave_world
+    from olmo_train.train.sinks import THREAD_NAME
+
+    _, rank, size = rendezvous()
+    try:
+        yield
+    except Exception as error:
+        is_users = isinstance(error, UserError)
+        if size == 1 and not _has_thread(THREAD_NAME):
+            raise
+        message = f"error: {error}" if is_users else f"rank {rank} failed:\n{redact(traceback.format_exc())}"
+        report_once(lambda: print(message, file=sys.stderr))
+        exit_at_once(2 if is_users else 1)
+    if size > 1:
+        leave_world()
+    if _has_thread(THREAD_NAME):  # A stalled W&B would also stall a normal exit.
+        exit_at_once(0)
+
+
+def _has_thread(name: str) -> bool:
+    return any(thread.name == name for thread in threading.enumerate())

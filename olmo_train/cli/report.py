@@ -1,0 +1,18 @@
+"""Write one HTML page of curves and a summary, for one run or several."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="a run folder, local or s3://, finished or not"
+    )
+    parser.add_argument("--out", metavar="FILE.html", required=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    from olmo_train.storage import locate
+    from olmo_train.train.report import read_run, render
+
+    locate(args.out).write(render([read_run(path) for path in args.runs]).encode())
+    print(f"Wrote {args.out}")

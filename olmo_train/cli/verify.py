@@ -1,0 +1,34 @@
+"""Check every checksum of a checkpoint, without building a model."""
+
+import argparse
+
+from olmo_train.errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a step folder, or a run folder for its newest step"
+    )
+    parser.add_argument("--all", action="store_true", help="check every step of a run folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    from olmo_train.checkpoint.manifest import DamagedError, candidates, read_manifest
+    from olmo_train.checkpoint.reader import Checkpoint
+    from olmo_train.storage import locate
+
+    folders, damage = candidates(locate(args.checkpoint)), []
+    require(folders, f"{args.checkpoint} holds no complete checkpoint: there is no manifest.json")
+    for folder in folders:
+        try:
+            manifest = read_manifest(folder)
+            found = Checkpoint(folder, manifest).damage()
+        except DamagedError as error:
+            found = [str(error)]
+        damage += found
+        if not found:
+            size = sum(record.size for record in manifest.files.values())
+            print(f"{folder} is intact: {len(manifest.files)} files, {size:,} bytes", flush=True)
+            if not args.all:
+                break
+    require(not damage, "\nerror: ".join(damage))

@@ -1,0 +1,1 @@
+"""Token files, and the stream of samples that is drawn from them."""

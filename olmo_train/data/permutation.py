@@ -1,0 +1,34 @@
+"""A keyed shuffle of range(size) that is computed for each index and never stored."""
+
+import hashlib
+
+import numpy as np
+
+_ROUNDS = 8
+
+
+def _scramble(x: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
+    """Where the shuffle named `key` sends each of `indices`.
+
+    A Feistel network is a bijection on a power of four. Applying it again to a value that lands past
+    `size`, until it lands inside, leaves a bijection on range(size).
+    """
+    half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS), "<u8")
+    values = indices.astype(np.uint64)
+    todo = np.arange(len(values))
+    while len(todo):
+        left, right = values[todo] >> half, values[todo] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_scramble(right + round_key) & mask)
+        values[todo] = (left << half) | right
+        todo = todo[values[todo] >= size]
+    return values.astype(np.int64)

@@ -1,0 +1,154 @@
+"""The training data as a function: from a global sample index to a source, a file and an offset."""
+
+import threading
+from bisect import bisect_right
+from collections import defaultdict
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from olmo_train.data.config import DataConfig
+from olmo_train.data.mixture import Mixture
+from olmo_train.data.permutation import permute
+from olmo_train.data.token_files import TokenFile, open_token_files
+from olmo_train.errors import require
+from olmo_train.spans import parse_tokens
+
+_index_lock = threading.Lock()
+
+
+class Sample(NamedTuple):
+    source: int
+    file: TokenFile
+    offset: int  # in tokens
+
+
+class Corpus:
+    """Files cut into samples of `seq_len` tokens. The tail of each file is dropped."""
+
+    def __init__(self, files: list[TokenFile], seq_len: int) -> None:
+        self.files, self.seq_len = files, seq_len
+        self._starts = [0, *accumulate(file.n_tokens // seq_len for file in files)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def find(self, index: int) -> tuple[TokenFile, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self.files[number], (index - self._starts[number]) * self.seq_len
+
+
+@lru_cache(maxsize=2)
+def _olmo_order(size: int, seed: int) -> np.ndarray:
+    order = np.arange(size, dtype=np.uint32)
+    np.random.Generator(np.random.PCG64(seed)).shuffle(order)
+    return order
+
+
+class Stream:
+    """Opening one looks at every file, so one rank does it and sends the result to the others."""
+
+    def __init__(self, config: DataConfig, seed: int, vocab_size: int, batch_size: int) -> None:
+        self.config, self.vocab_size = config, vocab_size
+        self.seed = seed if config.seed is None else config.seed
+        sources = config.named_sources
+        self.names = list(sources)
+        self.corpora = [
+            Corpus(open_token_files(source.paths, source.dtype or config.dtype, vocab_size), config.seq_len)
+            for source in sources.values()
+        ]
+        self.epoch_size = sum(map(len, self.corpora))
+        require(
+            self.epoch_size >= batch_size,
+            f"the data is smaller than one batch: it holds {self.epoch_size} samples of data.seq_len "
+            f"{config.seq_len}, and train.global_batch_size is {batch_size}",
+        )
+        if config.order == "olmo":
+            self.epoch_size -= self.epoch_size % batch_size
+        first = []
+        for (name, source), corpus in zip(sources.items(), self.corpora, strict=True):
+            require(
+                len(corpus), f"no file of data source {name} is as long as data.seq_len ({config.seq_len})"
+            )
+            first.append(len(corpus) if source.weight is None else source.weight)
+        self.stages: list[tuple[int, list[float]]] = [(0, first)] + [
+            (-(-parse_tokens(stage.at) // config.seq_len), [stage.weights.get(name, 0) for name in sources])
+            for stage in config.stages
+        ]
+        self.mixture = Mixture(self.stages)
+
+    @property
+    def files(self) -> list[TokenFile]:
+        return [file for corpus in self.corpora for file in corpus.files]
+
+    def samples(self, indices: range) -> list[Sample]:
+        # Grouped by source and pass, because the permutation works on arrays.
+        groups: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+        for index in indices:
+            source, draw = self.mixture.pick(index)
+            pass_size = self.epoch_size if self.config.order == "olmo" else len(self.corpora[source])
+            groups[source, draw // pass_size][index] = draw % pass_size
+        found = {}
+        for (source, epoch), draws in groups.items():
+            shuffled = self._shuffle(source, epoch, np.array(list(draws.values())))
+            for index, number in zip(draws, shuffled.tolist(), strict=True):
+                found[index] = Sample(source, *self.corpora[source].find(number))
+        return [found[index] for index in indices]
+
+    def _shuffle(self, source: int, epoch: int, draws: np.ndarray) -> np.ndarray:
+        size = len(self.corpora[source])
+        if self.config.order == "olmo":
+            with _index_lock:  # Or each prefetching thread would build the index.
+                return _olmo_order(size, self.seed + epoch)[draws]
+        return permute(draws, size, key=f"{self.seed}/{self.names[source]}/{epoch}")
+
+    def read(self, file: TokenFile, offset: int) -> np.ndarray:
+        return file.read(offset, self.config.seq_len, self.vocab_size, self.config.cache)
+
+    def passes(self, n_samples: int) -> dict[str, float]:
+        """How often the first `n_samples` go over each source."""
+        counts = self.mixture.counts(n_samples)
+        return {name: counts[i] / len(self.corpora[i]) for i, name in enumerate(self.names)}
+
+    def fingerprint(self) -> dict[str, Any]:
+        """All that decides the stream, as JSON."""
+        return {
+            "seed": self.seed,
+            "seq_len": self.config.seq_len,
+            "order": self.config.order,
+            "epoch_size": self.epoch_size,
+            "stages": [[start, weights] for start, weights in self.stages],
+            "sources": {
+                name: [[str(file.location), file.n_tokens, file.digest] for file in corpus.files]
+                for name, corpus in zip(self.names, self.corpora, strict=True)
+            },
+        }
+
+    def change_since(self, old: dict[str, Any], position: int) -> str | None:
+        """Why the first `position` samples are not those of the fingerprint `old`, or None if they are.
+
+        Files may have moved, and stages that have not begun may differ.
+        """
+        new = self.fingerprint()
+        for key in ("seed", "seq_len", "order"):
+            if old[key] != new[key]:
+                return f"data.{key} was {old[key]} and is now {new[key]}"
+        if list(old["sources"]) != self.names:
+            return f"the sources were {', '.join(old['sources'])} and are now {', '.join(self.names)}"
+        for name in self.names:
+            before, after = old["sources"][name], new["sources"][name]
+            if len(before) != len(after):
+                odd = sorted({file[0] for file in before} ^ {file[0] for file in after})
+                return f"there were {len(before)} files and are now {len(after)} ({', '.join(odd[:3])})"
+            for (old_path, *was), (path, *now) in zip(before, after, strict=True):
+                if was != now:
+                    change = (
+                        "holds other tokens" if was[0] == now[0] else f"has {now[0]} tokens, not {was[0]}"
+                    )
+                    return f"{path} {change}" + (f" (it stands for {old_path})" if old_path != path else "")
+        if old["epoch_size"] != self.epoch_size:
+            return "with data.order: olmo, train.global_batch_size decides where an epoch ends"
+        was, now = ([stage for stage in side["stages"] if stage[0] < position] for side in (old, new))
+        return None if was == now else f"the sources' weights, by first sample, were {was} and are now {now}"

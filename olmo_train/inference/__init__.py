@@ -1,0 +1,1 @@
+"""Generating text: a static KV cache, and sampling."""

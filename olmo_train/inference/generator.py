@@ -1,0 +1,142 @@
+"""Continues prompts with a trained model."""
+
+import os
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from olmo_train.checkpoint.state import Weights
+from olmo_train.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_train.errors import UserError, require
+from olmo_train.inference.cache import CachedDecoder
+from olmo_train.inference.sampling import Sampling
+from olmo_train.interop.hf_weights import HfWeights
+from olmo_train.interop.weights import use_weights
+from olmo_train.model.transformer import Transformer
+
+DEFAULT_NEW_TOKENS = 128
+_CAPACITY_STEP = 64  # Nearby lengths share a cache size, and so a compiled graph.
+
+
+def load_model(weights: Weights, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
+    """A whole model, for inference."""
+    with torch.device("meta"):
+        model = Transformer(weights.model).to(dtype)
+    model.to_empty(device=device).build_tables()
+    weights.restore(model)
+    return model.eval().requires_grad_(False)
+
+
+class Generator:
+    """`Generator.load(checkpoint).generate(["one prompt", "another"], temperature=0)`."""
+
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, *, compile: bool = False) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.stop_ids: Collection[int | None] = [tokenizer.eos_id]
+        self._with_template = False
+        self._step: Callable[..., Tensor] = CachedDecoder.forward
+        if compile:
+            mode = "reduce-overhead" if model.embedding.weight.is_cuda else None
+            self._step = torch.compile(CachedDecoder.forward, fullgraph=True, dynamic=False, mode=mode)
+
+    @classmethod
+    def load(
+        cls,
+        checkpoint: str | os.PathLike[str],
+        *,
+        tokenizer: str | None = None,
+        device: str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        compile: bool = False,
+    ) -> "Generator":
+        def build(weights: Weights) -> Generator:
+            found = load_tokenizer(tokenizer) if tokenizer else weights.tokenizer()
+            if found is None:
+                raise UserError(f"{weights.name} has no tokenizer; name one with --tokenizer")
+            generator = cls(load_model(weights, device, dtype), found, compile=compile)
+            if isinstance(weights, HfWeights):  # It may have been trained with a BOS; `prepare` adds none.
+                generator._with_template, generator.stop_ids = True, weights.eos_ids or generator.stop_ids
+            return generator
+
+        return use_weights(os.fspath(checkpoint), build)
+
+    def generate(
+        self, prompts: Sequence[str], max_new_tokens: int | None = None, **sampling: Any
+    ) -> list[str]:
+        """The continuations, without the prompts. Takes the options of `stream_tokens`."""
+        texts = [""] * len(prompts)
+        for row, text in self.stream(prompts, max_new_tokens, **sampling):
+            texts[row] += text
+        return texts
+
+    def stream(
+        self, prompts: Sequence[str], max_new_tokens: int | None = None, **sampling: Any
+    ) -> Iterator[tuple[int, str]]:
+        """Yields (which prompt, more text), never splitting a character."""
+        require(not isinstance(prompts, str), "pass a list of prompts, not one string")
+        encoded = [self.tokenizer.encode_prompt(prompt, self._with_template) for prompt in prompts]
+        # With no prompt, the model starts as it would after the end of a document.
+        encoded = [ids or [self.tokenizer.eos_id or 0] for ids in encoded]
+        engine = self.tokenizer.engine
+        decoders = [DecodeStream(ids, skip_special_tokens=False) for ids in encoded]
+        held: list[list[int]] = [[] for _ in prompts]
+        for row, token in self.stream_tokens(encoded, max_new_tokens, **sampling):
+            held[row].append(token)
+            if text := decoders[row].step(engine, token):
+                held[row].clear()
+                yield row, text
+        yield from ((row, self.tokenizer.decode(ids)) for row, ids in enumerate(held) if ids)
+
+    @torch.no_grad()
+    def stream_tokens(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> Iterator[tuple[int, int]]:
+        """Yields (which prompt, its next token) up to its EOS. Row i draws its chances from (seed, i) alone."""
+        sampling, config = Sampling(temperature, top_k, top_p), self.model.config
+        if not prompts:
+            return
+        longest = max(map(len, prompts))
+        if max_new_tokens is None:
+            max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, config.context - longest))
+        require(max_new_tokens >= 0, f"the number of new tokens must be 0 or more, not {max_new_tokens}")
+        require(
+            longest + max_new_tokens <= config.context,
+            f"a prompt of {longest} tokens and {max_new_tokens} new ones exceed the model's context length "
+            f"of {config.context} tokens",
+        )
+        fits = all(ids and 0 <= min(ids) <= max(ids) < config.vocab_size for ids in prompts)
+        require(
+            fits, f"a prompt is empty, or has a token outside the model's vocabulary of {config.vocab_size}"
+        )
+        device = self.model.embedding.weight.device
+        decoder = CachedDecoder(
+            self.model, len(prompts), -(-(longest + max_new_tokens) // _CAPACITY_STEP) * _CAPACITY_STEP
+        )
+        # Short prompts are padded on the right. A row overwrites its padding before it can attend to it.
+        tokens = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in prompts], device=device)
+        positions = torch.tensor([[len(ids) - 1] for ids in prompts], device=device)
+        logits = decoder(tokens, torch.arange(longest, device=device).expand_as(tokens), positions[:, 0])
+        chances = [random.Random(f"{seed}/{row}") for row in range(len(prompts))]
+        n_real = min(config.vocab_size, self.tokenizer.vocab_size)  # Padding rows spell nothing.
+        chosen, running = [0] * len(prompts), list(range(len(prompts)))
+        for step in range(max_new_tokens):
+            if step:
+                positions = positions + 1
+                logits = self._step(decoder, torch.tensor(chosen, device=device)[:, None], positions)
+            for row in running:
+                chosen[row] = sampling.choose(logits[row, :n_real], chances[row].random())
+            running = [row for row in running if chosen[row] not in self.stop_ids]
+            yield from ((row, chosen[row]) for row in running)
+            if not running:
+                return

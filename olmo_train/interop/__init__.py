@@ -1,0 +1,1 @@
+"""Hugging Face and OLMo: configs and weights, in and out."""

@@ -1,0 +1,60 @@
+"""Tells what a CHECKPOINT argument or a `load_path` names, and opens it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from olmo_train.checkpoint.manifest import MANIFEST, candidates, read_manifest
+from olmo_train.checkpoint.reader import Checkpoint, first_intact
+from olmo_train.checkpoint.state import Weights
+from olmo_train.errors import UserError
+from olmo_train.interop.hf_weights import HfWeights
+from olmo_train.interop.olmo_checkpoint import UNSHARDED, OlmoCheckpoint
+from olmo_train.model.config import ModelConfig
+from olmo_train.parallel.world import Hosts
+from olmo_train.storage import Location, locate
+from olmo_train.storage.hub import is_hub_id
+
+T = TypeVar("T")
+
+
+def _find(path: str) -> list[Location] | Callable[[], Weights]:
+    """Our own checkpoints, newest first, or else how to open a foreign one."""
+    if path.rstrip("/").endswith("-unsharded"):
+        return partial(OlmoCheckpoint, path)
+    if is_hub_id(path) and "/" in path:
+        return partial(HfWeights, path)
+    folder = locate(path)
+    if (folder / MANIFEST).exists():
+        return [folder]
+    if (folder / "config.json").exists():
+        return partial(HfWeights, path)
+    if any((folder / name).exists() for name in ("model.pt", "model.safetensors")):
+        return partial(OlmoCheckpoint, path)
+    if ours := candidates(folder):
+        return ours
+    names = folder.children()
+    if theirs := [(int(match[1]), match[0]) for match in map(UNSHARDED.fullmatch, names) if match]:
+        return partial(OlmoCheckpoint, (folder / max(theirs)[1]).url)
+    raise UserError(
+        f"{folder} holds no complete checkpoint" if names else f"{folder} does not exist, or is empty"
+    )
+
+
+def open_checkpoint(folder: Location, hosts: Hosts) -> Checkpoint:
+    return Checkpoint(folder, hosts.on_first(lambda: read_manifest(folder)))
+
+
+def use_weights(path: str, use: Callable[[Weights], T], hosts: Hosts | None = None) -> T:
+    """Calls `use` on what `path` names. In a run folder, damage sends it on to the next older checkpoint."""
+    ranks = hosts or Hosts()
+    found = ranks.on_first(lambda: _find(path))
+    if callable(found):
+        return use(found())
+    return first_intact(found, lambda folder: use(open_checkpoint(folder, ranks)))
+
+
+def stored_model(load_path: str, save_folder: object) -> ModelConfig:
+    """The model section of a config that leaves it to `load_path`, which a resumed run no longer needs."""
+    resumes = isinstance(save_folder, str) and candidates(locate(save_folder))
+    return use_weights(str(save_folder) if resumes else load_path, lambda weights: weights.model)

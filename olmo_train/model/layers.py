@@ -1,0 +1,42 @@
+"""The layers that own parameters. None initialises itself: the root module does that, once."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from olmo_train.model.config import ModelConfig
+
+
+class Linear(nn.Linear):
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__(n_in, n_out, bias=False)
+
+    def reset_parameters(self) -> None:
+        pass
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        pass
+
+
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig, size: int, affine: bool) -> None:
+        super().__init__()
+        self.is_rms, self.eps = config.norm == "rms", config.norm_eps
+        self.weight = nn.Parameter(torch.empty(size)) if affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm = F.rms_norm if self.is_rms else F.layer_norm
+        return norm(x, x.shape[-1:], self.weight, eps=self.eps)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate = Linear(config.d_model, config.ff_width)
+        self.up = Linear(config.d_model, config.ff_width)
+        self.down = Linear(config.ff_width, config.d_model)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))

@@ -1,0 +1,81 @@
+"""Rotary position embeddings: one fp32 table, built ahead of `forward` and shared by the layers."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from olmo_train.model.config import RopeScaling
+
+
+def _frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> tuple[Tensor, float]:
+    """Radians a position for each pair, and the factor on cos and sin."""
+    pairs = torch.arange(head_dim // 2, dtype=torch.float64, device="cpu")
+    frequencies = theta ** (-2 * pairs / head_dim)
+    if scaling is None:
+        return frequencies, 1.0
+    factor, original = scaling.factor or 1.0, scaling.original_seq_len or 1
+    stretched, magnitude = torch.ones_like(pairs), 1.0  # 1 where a frequency is divided by the whole factor
+    if scaling.name == "llama3":
+        turns = frequencies * original / (2 * math.pi)
+        stretched = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    elif scaling.name == "yarn":
+
+        def pair_with(turns: float) -> float:
+            return head_dim / 2 * math.log(original / (2 * math.pi * turns), theta)
+
+        first = max(math.floor(pair_with(scaling.beta_fast)), 0)
+        last = min(math.ceil(pair_with(scaling.beta_slow)), head_dim - 1)
+        stretched = (pairs - first) / (last - first or 1e-3)
+        magnitude = scaling.attention_factor or 1 + 0.1 * math.log(max(factor, 1))
+    return torch.lerp(frequencies, frequencies / factor, stretched.clamp(0, 1)), magnitude
+
+
+class RopeTable(nn.Module):
+    table: Tensor  # (position, cos or sin, head_dim / 2)
+
+    def __init__(self, length: int, head_dim: int, theta: float, scaling: RopeScaling | None) -> None:
+        super().__init__()
+        self.head_dim, self.theta, self.scaling = head_dim, theta, scaling
+        self.register_buffer(
+            "table", torch.empty(length, 2, head_dim // 2, dtype=torch.float32), persistent=False
+        )
+        self.built = False
+
+    def build(self) -> None:
+        # On the host and in fp64, so that every vendor's device gets the same bits.
+        frequencies, magnitude = _frequencies(self.head_dim, self.theta, self.scaling)
+        angles = torch.arange(len(self.table), dtype=torch.float64, device="cpu").outer(frequencies)
+        self.table.copy_((torch.stack((angles.cos(), angles.sin()), dim=1) * magnitude).float())
+        self.built = not self.table.is_meta
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The table follows a move to another device, but not a cast: in bf16, positions past 256 collide."""
+        device = fn(self.table).device
+        self.table = self.table.to(device) if self.built else torch.empty_like(self.table, device=device)
+        self.built = self.built and not self.table.is_meta
+        return self
+
+    def forward(self, positions: Tensor | int) -> Tensor:
+        """The rows for `positions` (batch, seq), or for that many first ones: (batch, seq, 2, head_dim / 2)."""
+        if not self.built and not self.table.is_meta:
+            raise RuntimeError(
+                "the RoPE table is not built: call the model's reset_parameters() after to_empty()"
+            )
+        if isinstance(positions, Tensor):
+            return self.table[positions]
+        if positions > len(self.table):
+            raise ValueError(
+                f"{positions} tokens exceed the context length, model.max_seq_len={len(self.table)}"
+            )
+        return self.table[None, :positions]
+
+
+def rotate(x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
+    """x: (batch, seq, heads, head_dim); rope: (batch or 1, seq, 2, head_dim / 2). Computed in fp32."""
+    cos, sin = rope[:, :, None, 0], rope[:, :, None, 1]
+    pair_dim = -1 if interleaved else -2
+    a, b = x.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_dim)
+    return torch.stack((a * cos - b * sin, b * cos + a * sin), dim=pair_dim).flatten(-2).to(x.dtype)

@@ -1,0 +1,48 @@
+"""Files and folders on local disk, S3 and HTTP, behind one interface."""
+
+import os
+import re
+from pathlib import Path
+
+from olmo_train.errors import require
+from olmo_train.storage.local import LocalLocation
+from olmo_train.storage.location import DeniedError, Location, MissingError, StorageError
+
+__all__ = ["DeniedError", "LocalLocation", "Location", "MissingError", "StorageError", "fetch", "locate"]
+
+
+def locate(path: str | os.PathLike[str]) -> Location:
+    path = os.fspath(path)
+    require(path, "a path is empty")
+    match = re.fullmatch(r"(\w+)://(.*)", path, re.DOTALL)
+    if not match:
+        return LocalLocation(os.path.expanduser(path))  # noqa: PTH111 (Path raises on an unknown ~user)
+    scheme, rest = match[1].lower(), match[2]
+    if scheme == "s3":
+        from olmo_train.storage.s3 import S3Location
+
+        return S3Location(f"s3://{rest}")
+    require(
+        scheme in ("http", "https"),
+        f"{path}: {scheme}:// is not supported; for an S3-compatible store use s3:// and set AWS_ENDPOINT_URL",
+    )
+    from olmo_train.storage.http import HttpLocation
+
+    return HttpLocation(f"{scheme}://{rest}")
+
+
+def fetch(path: str | Location) -> Path:
+    """A whole file on local disk: the file itself, or a download that cached_path keeps for next time."""
+    url = path.url if isinstance(path, Location) else path
+    if "://" not in url:
+        file = locate(url)
+        file.stat()
+        return Path(file.url)
+    from cached_path import cached_path
+
+    try:
+        return cached_path(url, quiet=True)
+    except FileNotFoundError:
+        raise MissingError(f"{url} does not exist") from None
+    except Exception as error:  # Each of cached_path's back ends raises errors of its own.
+        raise StorageError(f"cannot download {url}: {error}") from None

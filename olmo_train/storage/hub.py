@@ -1,0 +1,24 @@
+"""Files of a model on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from olmo_train.storage.location import MissingError, StorageError
+
+
+def is_hub_id(name: str) -> bool:
+    """`owner/model` or `model`, unless its first part is something on disk or it ends like a file."""
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.lower().endswith((".json", ".yaml"))
+    return bool(shaped) and not Path(name.partition("/")[0]).exists()
+
+
+def hub_file(repo: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name))
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        kind = MissingError if status == 404 else StorageError
+        reason = str(error).strip().partition("\n")[0]
+        raise kind(f"{repo} does not exist on disk, and the hub has no {name} for it ({reason})") from None

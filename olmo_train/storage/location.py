@@ -1,0 +1,158 @@
+"""The store interface: a file or a folder, named by a path or a URL."""
+
+import io
+import mmap
+import re
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import IO, Any, NamedTuple, Self
+
+from olmo_train.errors import UserError, redact, require
+
+_GLOB = re.compile(r"[*?[]")
+
+
+class StorageError(UserError):
+    pass
+
+
+class MissingError(StorageError):
+    """The store answered that there is no such file. A denied or failed request is never this."""
+
+
+class DeniedError(StorageError):
+    pass
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str  # changes when the file is rewritten
+
+
+@dataclass(frozen=True, order=True)
+class Location(ABC):
+    url: str
+
+    @abstractmethod
+    def stat(self) -> Stat: ...
+
+    @abstractmethod
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        """The whole file, or a range of it, which comes back short if the file ends first."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> None:
+        """Replaces the file atomically and durably."""
+
+    @abstractmethod
+    def children(self) -> dict[str, bool]:
+        """The names in a folder, each with whether it is a folder. A missing folder has none."""
+
+    @abstractmethod
+    def delete(self, names: Sequence[str]) -> None:
+        """Removes these files of a folder, where they exist."""
+
+    @abstractmethod
+    def discard_unfinished(self, wanted: Callable[[str], object]) -> None:
+        """Drops what interrupted writes left, for the files whose relative path passes `wanted`."""
+
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Removes a folder that holds nothing. In an object store it has already gone."""
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self.url.rstrip('/')}/{name}")
+
+    def with_suffix(self, suffix: str) -> Self:
+        """The file beside this one whose name goes on with `suffix`."""
+        return type(self)(self.url + suffix)
+
+    @property
+    def name(self) -> str:
+        return str(self).rstrip("/").rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        head, slash, _ = str(self).rstrip("/").rpartition("/")
+        return type(self)(head or slash or ".")
+
+    def exists(self) -> bool:
+        """Whether this is a file."""
+        try:
+            self.stat()
+        except MissingError:
+            return False
+        return True
+
+    def read_text(self, max_bytes: int) -> str:
+        require(self.stat().size <= max_bytes, f"{self} is larger than the limit of {max_bytes >> 20} MiB")
+        try:
+            return self.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{self} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(_RangeReader(self), buffer_size=8 << 20)
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        """A file to stream into, which appears here only if the block ends without an error."""
+        with tempfile.TemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            size = spool.tell()
+            self.write(memoryview(mmap.mmap(spool.fileno(), size)) if size else b"")
+
+    def glob(self) -> list["Location"]:
+        """The files that this pattern matches, sorted. `**` spans folders; hidden names need a leading dot."""
+        wildcard = _GLOB.search(self.url)
+        if not wildcard or self.exists():
+            return [self]
+        root, slash, _ = self.url[: wildcard.start()].rpartition("/")
+        matches = sorted(
+            set(type(self)(root or slash or ".").match(self.url[len(root + slash) :].split("/")))
+        )
+        require(matches, f"no file matches {self}")
+        return matches
+
+    def match(self, parts: list[str]) -> Iterator["Location"]:
+        """The files under this folder whose path matches the patterns `parts`, one for each level."""
+        first, *rest = parts
+        if first == "**":
+            yield from self.match(rest or ["*"])
+        for name, is_folder in self.children().items():
+            literal = name == first
+            if not literal and (not fnmatchcase(name, first) or (name[0] == "." and first[:1] != ".")):
+                continue
+            if is_folder and (rest or first == "**"):
+                yield from (self / name).match(parts if first == "**" else rest)
+            elif not is_folder and not rest:
+                yield self / name
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, file: Location) -> None:
+        self.file, self.size, self.position = file, file.stat().size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self.size - self.position)
+        data = self.file.read(self.position, length) if length > 0 else b""
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)

@@ -1,0 +1,154 @@
+"""Finds, on a login node, what would stop a run: all the problems at once."""
+
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from olmo_train.config import RunConfig
+from olmo_train.data.stream import Stream
+from olmo_train.data.token_files import expand, open_token_file
+from olmo_train.errors import UserError, require
+from olmo_train.parallel.cards import CARDS
+from olmo_train.spans import parse_span
+from olmo_train.storage import LocalLocation, Location, locate
+from olmo_train.train import estimate
+from olmo_train.train.plan import Plan
+
+T = TypeVar("T")
+_WINDOWS_A_FILE = 4
+_WINDOW_TOKENS = 1 << 15
+
+
+@dataclass
+class Cluster:
+    card: str | None = None
+    devices: int = 1
+    devices_per_node: int = 8
+    mfu: float = 0.45
+
+
+class Preflight:
+    def __init__(self, config: RunConfig, cluster: Cluster, offline: bool) -> None:
+        self.config, self.cluster = config, cluster
+        self.problems: list[str] = []
+        self.facts: dict[str, Any] = {"run_name": config.run_name, "parameters": config.model.n_parameters}
+        self.facts |= {"steps": None, "tokens": None}
+        self._start_progress = None
+        stream = None if offline else self._open_everything()
+        self._attempt(lambda: estimate.check_batch_sizes(config, cluster.devices))
+        schedule = config.optim.schedule
+        spans = (
+            config.train.duration,
+            schedule.warmup,
+            schedule.length,
+            schedule.decay,
+            config.optim.clip_warmup,
+        )
+        plan = Plan(config, stream.epoch_size if stream else 1, self._start_progress)
+        if stream or parse_span(config.train.duration).unit != "epochs":
+            self.facts |= {"steps": plan.steps, "tokens": plan.tokens_after(plan.steps)}
+            self._storage(plan)
+        if stream or all(parse_span(span or 0).unit != "epochs" for span in spans):
+            first = self._start_progress.step + 1 if self._start_progress else 1
+            steps = {first, plan.warmup_step, *(plan.steps * quarter // 4 for quarter in (1, 2, 3, 4))}
+            self.facts["learning_rates"] = {
+                s: plan.learning_rate(s) for s in sorted(steps) if first <= s <= plan.steps
+            }
+        if stream:
+            self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
+        if cluster.card:
+            self._attempt(self._cost)
+
+    def _attempt(self, check: Callable[[], T]) -> T | None:
+        try:
+            return check()
+        except UserError as error:
+            self.problems += [str(error)] * (str(error) not in self.problems)
+            return None
+
+    def _open_everything(self) -> Stream | None:
+        # These load torch, which `--offline` has no need to wait for.
+        from olmo_train.interop.weights import use_weights
+        from olmo_train.parallel.world import Hosts
+        from olmo_train.train import evaluation, inputs, sinks
+        from olmo_train.train.start import Starter
+
+        config = self.config
+        for source in config.data.named_sources.values():
+            files = [file for path in source.paths for file in self._attempt(partial(expand, [path])) or []]
+            with ThreadPoolExecutor(32) as pool:
+                checks = (partial(self._sample, file, source.dtype or config.data.dtype) for file in files)
+                list(pool.map(self._attempt, checks))
+        stream = self._attempt(lambda: inputs.open_stream(config))
+        tokenizer = self._attempt(lambda: inputs.find_tokenizer(config, stream.files if stream else []))
+        self._attempt(self._probe)
+        if stream and (start := self._attempt(lambda: Starter(config, stream, tokenizer, Hosts()).start())):
+            self.facts["start"] = {"from": start.description, "step": start.progress.step}
+            tokenizer, self._start_progress = start.tokenizer, start.progress
+        elif not stream and (load_path := config.load_path):
+            self._attempt(lambda: use_weights(load_path, lambda weights: weights.model))
+        self._attempt(lambda: inputs.masking_eos_id(config, tokenizer))
+        for kind, label in evaluation.evaluator_names(config):
+            self._attempt(partial(evaluation.open_evaluator, kind, label, config, tokenizer))
+        self._attempt(lambda: sinks.check_tensorboard(config))
+        if config.log.wandb and not sinks.wandb_has_key():
+            self.problems.append(
+                "W&B has no key: set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline"
+            )
+        return stream
+
+    def _sample(self, location: Location, dtype: str | None) -> None:
+        """Looks at the start and the end of a file, and at a few places between."""
+        vocab_size = self.config.model.vocab_size
+        file = open_token_file(location, dtype, vocab_size)
+        count = min(file.n_tokens, _WINDOW_TOKENS)
+        chance, last = random.Random(file.n_tokens), file.n_tokens - count
+        for offset in (
+            sorted({0, last, *(chance.randint(0, last) for _ in range(_WINDOWS_A_FILE - 2))}) if count else ()
+        ):
+            file.read(offset, count, vocab_size)
+
+    def _probe(self) -> None:
+        from olmo_train.train.saving import probe_folder
+
+        run = locate(self.config.save_folder)
+        made = (
+            [p for p in (run.path, *run.path.parents) if not p.exists()]
+            if isinstance(run, LocalLocation)
+            else []
+        )
+        probe_folder(run, ".probe")
+        for folder in made:
+            locate(folder).remove_if_empty()
+
+    def _storage(self, plan: Plan) -> None:
+        policy, last = self.config.checkpoint, plan.last_step
+        permanent = last // policy.permanent_every if policy.permanent_every else 0
+        saves = -(-last // policy.every) if policy.every else 1
+        if policy.keep and (policy.every_minutes or saves > policy.keep):
+            saves = policy.keep + 1  # The oldest goes only when the next is complete.
+        size = 4 * (self.config.model.n_parameters + estimate.n_moments(self.config))
+        self.facts |= {"checkpoint_bytes": size, "storage_bytes": size * (saves + permanent)}
+
+    def _cost(self) -> None:
+        config, cluster = self.config, self.cluster
+        card, train = CARDS[cluster.card or ""], config.train
+        shards = config.parallel.shards(cluster.devices, min(cluster.devices, cluster.devices_per_node))
+        mode = estimate.Mode("cuda", train.precision != "fp32", train.compile is not False, shards)
+        share, micro = max(1, train.global_batch_size // cluster.devices), train.micro_batch_size
+        if micro == "auto":
+            micro = estimate.largest_micro_batch(config, share, mode, card.memory_bytes)
+        micro = estimate.micro_batch_size(share, micro)
+        parts = estimate.memory_estimate(config, micro, mode)
+        self.facts |= {"micro_batch_size": micro, "memory_bytes": sum(parts.values()), "memory_parts": parts}
+        if self.facts["tokens"] is not None:
+            flops = self.facts["tokens"] * config.model.flops_per_token(config.data.seq_len)
+            self.facts["wall_seconds"] = flops / (cluster.devices * card.peak_flops * cluster.mfu)
+        require(
+            sum(parts.values()) <= card.memory_bytes,
+            f"a step needs about {sum(parts.values()) / 1e9:.0f} GB on each {cluster.card}, which has "
+            f"{card.memory_bytes / 1e9:.0f}; use more devices, a smaller micro-batch, or activation checkpointing",
+        )
