@@ -58,14 +58,10 @@ class RunConfig:
             self.data.seq_len <= self.model.max_seq_len,
             f"data.seq_len ({self.data.seq_len}) is longer than model.max_seq_len ({self.model.max_seq_len})",
         )
-        require(
-            not (self.data.order == "olmo" and self.train.batch_ramp), "data.order: olmo allows no batch_ramp"
-        )
+        require(not (self.data.order == "olmo" and self.train.batch_ramp), "data.order: olmo allows no batch_ramp")
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], overrides: Sequence[str] = (), *, offline: bool = False
-    ) -> "RunConfig":
+    def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = (), *, offline: bool = False) -> "RunConfig":
         """Reads a YAML file, ours or OLMo's, or a shipped config by name. `offline` reads nothing else."""
         return cls.from_dict(read_config(path, overrides), offline=offline)
 
@@ -119,10 +115,7 @@ def _find(name: str, beside: Location | None) -> Location:
 
 def _read_with_bases(file: Location, read: list[Location]) -> dict[str, Any]:
     read.append(file)
-    require(
-        len(read) <= MAX_EXTENDED_FILES,
-        f"{file}: `extends` goes in a circle, or over {MAX_EXTENDED_FILES} files",
-    )
+    require(len(read) <= MAX_EXTENDED_FILES, f"{file}: `extends` goes in a circle, or over {MAX_EXTENDED_FILES} files")
     tree = parse_yaml(file.read_text(MAX_BYTES), str(file))
     require(isinstance(tree, dict), f"{file} is not a config: it must be a mapping of keys")
     merged: dict[str, Any] = {}
@@ -130,9 +123,7 @@ def _read_with_bases(file: Location, read: list[Location]) -> dict[str, Any]:
         merged = merge(merged, _read_with_bases(_find(name, file), read))
     # A section whose keys are all commented out reads as null, and must not erase the base's.
     sections = (*olmo_config.NATIVE_SECTIONS, "model", "data")
-    return merge(
-        merged, {key: value for key, value in tree.items() if value is not None or key not in sections}
-    )
+    return merge(merged, {key: value for key, value in tree.items() if value is not None or key not in sections})
 
 
 def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:

@@ -36,8 +36,8 @@ class TrainConfig:
     """Of the compute. Weights, moments and reductions are fp32. `auto` is bf16 where that is native."""
     compile: bool | Literal["auto"] = "auto"
     """`auto` compiles on a GPU, and on a CPU when the run is long enough to repay it."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute each block in the backward pass, to save memory. `auto` does so if a micro-batch needs it."""
     deterministic: bool = True
     """On a GPU, use only kernels that repeat to the bit. A CPU's always do."""
     z_loss: float = 1e-5

@@ -60,9 +60,7 @@ def _section(kind: Any, values: dict[str, Any], prefix: str) -> Any:
         if name not in fields:
             raise UserError(unknown_key(prefix, name, fields, elsewhere=_nested_keys(kind, prefix)))
     for field in dataclasses.fields(kind):
-        optional = (
-            field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
-        )
+        optional = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
         require(optional or field.name in values, f"{prefix}{field.name} is missing from the config")
     return kind(**{name: convert(fields[name], value, prefix + name) for name, value in values.items()})
 

@@ -101,8 +101,7 @@ def apply_override(tree: dict[str, Any], override: str) -> dict[str, Any]:
     """Applies `a.b=value` or `--a.b=value`. A bare `--flag` is true, and a number in a key indexes a list."""
     key, equals, text = override.partition("=")
     require(
-        key.strip("-") and (equals or key.startswith("--")),
-        f"{override!r} is not an override; write it as key=value",
+        key.strip("-") and (equals or key.startswith("--")), f"{override!r} is not an override; write it as key=value"
     )
     value: Any = text.strip() if equals else "true"
     if value.startswith(("[", "{", '"', "'")) or value in _NULLS:

@@ -80,9 +80,7 @@ def read_manifest(folder: Location) -> Manifest:
     fields = {key: value for key, value in body.items() if key not in ("format", "version")}
     manifest: Manifest = convert(Manifest, fields | {"data": {}})
     manifest.data = body["data"]
-    require(
-        all(re.fullmatch(r"\w[\w.-]*", name) for name in manifest.files), f"{file} lists a path, not a name"
-    )
+    require(all(re.fullmatch(r"\w[\w.-]*", name) for name in manifest.files), f"{file} lists a path, not a name")
     return manifest
 
 

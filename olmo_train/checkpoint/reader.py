@@ -63,9 +63,7 @@ class Checkpoint(Weights):
     def _read(self, name: str, start: int, stop: int) -> bytearray:
         blocks = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
         with ThreadPoolExecutor(8) as pool:
-            data = bytearray().join(
-                (pool.map if len(blocks) > 2 else map)(lambda b: self._block(name, b), blocks)
-            )
+            data = bytearray().join((pool.map if len(blocks) > 2 else map)(lambda b: self._block(name, b), blocks))
         del data[stop - blocks.start * BLOCK_BYTES :], data[: start % BLOCK_BYTES]
         return data
 

@@ -29,9 +29,7 @@ def prune(
 ) -> None:
     """Runs when step `newest` has just been saved. `return_to` is the step that a rollback would need."""
     steps = step_folders(run)
-    intact = [
-        s for s in steps if s == newest or (s not in damaged and (step_folder(run, s) / MANIFEST).exists())
-    ]
+    intact = [s for s in steps if s == newest or (s not in damaged and (step_folder(run, s) / MANIFEST).exists())]
     so_far = [step for step in intact if step <= newest]
     kept = {*so_far[: config.keep], *filter(config.is_permanent, so_far), *(set(intact) - set(so_far))}
     if return_to is not None:

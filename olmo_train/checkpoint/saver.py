@@ -1,7 +1,7 @@
 """Saves checkpoints on a background thread, one at a time."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 
@@ -45,7 +45,8 @@ class Saver:
         for kind, tensors in self._state().items():
             self._snapshots[kind].take(tensors)
         self._awaited.clear()
-        self._in_flight = outcome = Future()
+        outcome: Future[UserError | None] = Future()
+        self._in_flight = outcome
 
         def work() -> None:
             try:
@@ -98,9 +99,7 @@ class Saver:
     def _write(self, folder: Location, manifest: Manifest) -> None:
         self._hosts.on_each(self._check_finite)
         self._hosts.on_first(lambda: delete_checkpoint(folder))  # a damaged or partial save of this step
-        mine = {
-            file_name(kind, self._hosts.rank): snapshot.data for kind, snapshot in self._snapshots.items()
-        }
+        mine = {file_name(kind, self._hosts.rank): snapshot.data for kind, snapshot in self._snapshots.items()}
         records = self._hosts.on_each(lambda: _write_files(folder, mine))
         files = {name: record for of_rank in records for name, record in of_rank.items()}
         self._hosts.on_first(lambda: self._commit(folder, manifest, files))
@@ -111,15 +110,13 @@ class Saver:
 
     def _commit(self, folder: Location, manifest: Manifest, files: dict[str, FileRecord]) -> None:
         if unseen := sorted(files.keys() - folder.children().keys()):
-            raise StorageError(
-                f"rank 0 cannot see {unseen[0]}: all nodes must share save_folder, or use s3://"
-            )
-        files = files | _write_files(folder, dict(self._small_files))
+            raise StorageError(f"rank 0 cannot see {unseen[0]}: all nodes must share save_folder, or use s3://")
+        files = files | _write_files(folder, self._small_files)
         self._before_commit()
         (folder / MANIFEST).write(replace(manifest, files=files).encode())
 
 
-def _write_files(folder: Location, files: dict[str, bytes | memoryview]) -> dict[str, FileRecord]:
+def _write_files(folder: Location, files: Mapping[str, bytes | memoryview]) -> dict[str, FileRecord]:
     for name, data in files.items():
         (folder / name).write(data)
     return {name: FileRecord.of(data) for name, data in files.items()}

@@ -22,11 +22,7 @@ class Snapshot:
             rows = rows_of_ranks(shape[0], shards, replicas)[rank]
             self._rows[name] = slice(rows.start - start, rows.stop - start)
             mine = local[self._rows[name]]
-            header[name] = {
-                "dtype": "F32",
-                "shape": list(mine.shape),
-                "data_offsets": [size, size + mine.nbytes],
-            }
+            header[name] = {"dtype": "F32", "shape": list(mine.shape), "data_offsets": [size, size + mine.nbytes]}
             size += mine.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-(len(text) + 8) % 64)

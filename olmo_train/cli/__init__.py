@@ -13,16 +13,12 @@ COMMANDS = "demo prepare check train inspect verify evaluate generate export imp
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config", metavar="CONFIG", help="a YAML file, ours or OLMo's, or a shipped config's name"
-    )
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, ours or OLMo's, or a shipped config's name")
     add_overrides(parser)
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "overrides", metavar="OVERRIDE", nargs="*", default=[], help="a.b=value or --a.b=value"
-    )
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[], help="a.b=value or --a.b=value")
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +31,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"{__name__}.{name.replace('-', '_')}")
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run, started_at=time.time())
     argv = list(sys.argv[1:] if argv is None else argv)

@@ -35,31 +35,20 @@ def _lines(facts: dict[str, Any], args: argparse.Namespace) -> list[tuple[str, s
         (key, "depends on the data" if facts[key] is None else f"{facts[key]:,}")
         for key in ("parameters", "steps", "tokens")
     ]
-    lines += [
-        ("schedule", f"{lr:.3g} at step {step:,}") for step, lr in facts.get("learning_rates", {}).items()
-    ]
+    lines += [("schedule", f"{lr:.3g} at step {step:,}") for step, lr in facts.get("learning_rates", {}).items()]
     lines += [("passes", f"{passes:.3g} over {name}") for name, passes in facts.get("passes", {}).items()]
     if "start" in facts:
         lines.append(("starts from", f"{facts['start']['from']}, at step {facts['start']['step']}"))
     if "storage_bytes" in facts:
         lines.append(
-            (
-                "storage",
-                f"{_size(facts['checkpoint_bytes'])} a checkpoint, up to {_size(facts['storage_bytes'])}",
-            )
+            ("storage", f"{_size(facts['checkpoint_bytes'])} a checkpoint, up to {_size(facts['storage_bytes'])}")
         )
     if "memory_bytes" in facts:
-        lines.append(
-            (
-                "memory",
-                f"{_size(facts['memory_bytes'])} a device, at micro-batch {facts['micro_batch_size']}:",
-            )
-        )
+        how = f"micro-batch {facts['micro_batch_size']}" + ", recomputing blocks" * facts["activation_checkpointing"]
+        lines.append(("memory", f"{_size(facts['memory_bytes'])} a device, at {how}:"))
         lines += [("memory", f"  {_size(size)} {part}") for part, size in facts["memory_parts"].items()]
     if "wall_seconds" in facts:
-        assumed = (
-            f"on {args.devices} × {args.card} at {args.mfu:.0%} MFU, without start-up, saves or evaluation"
-        )
+        assumed = f"on {args.devices} × {args.card} at {args.mfu:.0%} MFU, without start-up, saves or evaluation"
         lines.append(("wall time", f"{timedelta(seconds=round(facts['wall_seconds']))} {assumed}"))
     return lines
 
@@ -68,14 +57,9 @@ def run(args: argparse.Namespace) -> None:
     from olmo_train.config import RunConfig
     from olmo_train.train.preflight import Cluster, Preflight
 
-    require(
-        min(args.devices, args.devices_per_node) > 0 and 0 < args.mfu <= 1,
-        "--devices or --mfu is out of range",
-    )
+    require(min(args.devices, args.devices_per_node) > 0 and 0 < args.mfu <= 1, "--devices or --mfu is out of range")
     config = RunConfig.load(args.config, args.overrides, offline=args.offline)
-    result = Preflight(
-        config, Cluster(args.card, args.devices, args.devices_per_node, args.mfu), args.offline
-    )
+    result = Preflight(config, Cluster(args.card, args.devices, args.devices_per_node, args.mfu), args.offline)
     if args.json:
         print(json.dumps(result.facts | {"problems": result.problems}))
     else:

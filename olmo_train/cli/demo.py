@@ -13,23 +13,12 @@ PROMPT = "def __init__(self, "
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", default="runs/demo", help="default runs/demo")
-    parser.add_argument(
-        "overrides", metavar="OVERRIDE", nargs="*", default=[], help="changes to configs/demo.yaml"
-    )
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", default=[], help="changes to configs/demo.yaml")
 
 
 def _standard_library() -> list[str]:
     root = Path(sysconfig.get_path("stdlib"))
-    skipped = {
-        "site-packages",
-        "dist-packages",
-        "test",
-        "tests",
-        "idle_test",
-        "lib2to3",
-        "encodings",
-        "pydoc_data",
-    }
+    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
     return sorted(str(file) for file in root.rglob("*.py") if not skipped & set(file.relative_to(root).parts))
 
 
@@ -49,17 +38,12 @@ def run(args: argparse.Namespace) -> None:
     files = _standard_library()
     options = PrepareOptions("bpe", vocab_size=config.model.vocab_size, validation=0.02, overwrite=True)
     totals = prepare(files, str(out / "tokens"), options)
-    print(
-        f"Prepared {len(files)} files of the Python standard library: {totals['train_tokens']:,} tokens",
-        flush=True,
-    )
+    print(f"Prepared {len(files)} files of the Python standard library: {totals['train_tokens']:,} tokens", flush=True)
     with as_one_job():
         Trainer(config, started_at=time.time()).fit()
 
     (out / "report.html").write_text(render([read_run(str(out))]), encoding="utf-8")
-    losses = [
-        row["train/CrossEntropyLoss"] for row in parse_rows((out / METRICS_FILE).read_bytes().splitlines())
-    ]
+    losses = [row["train/CrossEntropyLoss"] for row in parse_rows((out / METRICS_FILE).read_bytes().splitlines())]
     print(f"\nThe loss fell from {losses[0]:.2f} to {losses[-1]:.2f}, by {1 - losses[-1] / losses[0]:.0%}.")
     print(f"The report is {out / 'report.html'}.\n\nA sample from the model:\n")
     print(PROMPT + Generator.load(out).generate([PROMPT], temperature=0.7, top_p=0.9)[0])

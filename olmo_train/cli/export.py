@@ -13,12 +13,8 @@ DTYPES |= {name: name for name in DTYPES.values()}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint(parser)
     parser.add_argument("folder", metavar="DIR", help="a local folder")
-    parser.add_argument(
-        "--dtype", choices=DTYPES, type=str.lower, default="fp32", help="default fp32, which is exact"
-    )
-    parser.add_argument(
-        "--shard-gb", metavar="GB", type=float, default=2.0, help="the largest file (default 2)"
-    )
+    parser.add_argument("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="default fp32, which is exact")
+    parser.add_argument("--shard-gb", metavar="GB", type=float, default=2.0, help="the largest file (default 2)")
     parser.add_argument("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
 
 

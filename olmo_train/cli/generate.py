@@ -15,13 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", metavar="N", type=int, help="default 128, or what the context has room for")
     add("--temperature", metavar="T", type=float, default=1.0, help="0 is greedy (default 1)")
     add("--top-k", metavar="K", type=int, help="sample from the K likeliest tokens")
-    add(
-        "--top-p",
-        metavar="P",
-        type=float,
-        default=1.0,
-        help="sample from the likeliest tokens that add up to P",
-    )
+    add("--top-p", metavar="P", type=float, default=1.0, help="sample from the likeliest tokens that add up to P")
     add("--seed", type=int, default=0, help="default 0")
     add("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
     add("--device", default="cpu", help="such as cuda (default cpu)")

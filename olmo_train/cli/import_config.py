@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from olmo_train.config import RunConfig, dump_yaml
 
     config = RunConfig.load(args.config, args.overrides, offline=True)
-    short = {"run_name": config.run_name} | _without_defaults(config, config.to_dict())
+    short: dict[str, Any] = {"run_name": config.run_name} | _without_defaults(config, config.to_dict())
     if config.model.max_seq_len == config.data.seq_len:
         del short["model"]["max_seq_len"]
     print(dump_yaml(short), end="")

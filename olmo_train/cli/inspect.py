@@ -11,9 +11,7 @@ from olmo_train.errors import require
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--step", metavar="N", type=int, required=True, help="counted from 1")
-    parser.add_argument(
-        "--json", action="store_true", help="print a list of {source, path, offset, tokens, text}"
-    )
+    parser.add_argument("--json", action="store_true", help="print a list of {source, path, offset, tokens, text}")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,9 +25,7 @@ def run(args: argparse.Namespace) -> None:
         return
     for number, sample in enumerate(samples):
         masked = ", masked from the loss" if sample["masked"] else ""
-        print(
-            f"── sample {number}: source {sample['source']}, {sample['path']}, offset {sample['offset']}{masked}"
-        )
+        print(f"── sample {number}: source {sample['source']}, {sample['path']}, offset {sample['offset']}{masked}")
         text = " ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"]
         # A corpus holds anything, and a terminal would obey its escape codes.
         print(re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text))

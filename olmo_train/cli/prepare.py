@@ -9,36 +9,13 @@ from olmo_train.errors import require
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "inputs", metavar="INPUT", nargs="+", help="files, folders or globs, local or s3://; .gz and .zst too"
-    )
-    add(
-        "--tokenizer",
-        metavar="NAME",
-        required=True,
-        help="bytes, a tokenizer.json, a hub id, or bpe to train one",
-    )
+    add("inputs", metavar="INPUT", nargs="+", help="files, folders or globs, local or s3://; .gz and .zst too")
+    add("--tokenizer", metavar="NAME", required=True, help="bytes, a tokenizer.json, a hub id, or bpe to train one")
     add("--out", metavar="DIR", required=True, help="where the token files go, local or s3://")
     add("--vocab-size", metavar="N", type=int, help="of the tokenizer that bpe trains (default 32768)")
-    add(
-        "--eos-id",
-        metavar="N",
-        type=int,
-        help="the token that ends a document (default: the tokenizer's EOS)",
-    )
-    add(
-        "--text-field",
-        metavar="NAME",
-        default="text",
-        help="the JSONL field or Parquet column (default text)",
-    )
-    add(
-        "--validation",
-        metavar="FRACTION",
-        type=float,
-        default=0.0,
-        help="hold this much out, in DIR/validation",
-    )
+    add("--eos-id", metavar="N", type=int, help="the token that ends a document (default: the tokenizer's EOS)")
+    add("--text-field", metavar="NAME", default="text", help="the JSONL field or Parquet column (default text)")
+    add("--validation", metavar="FRACTION", type=float, default=0.0, help="hold this much out, in DIR/validation")
     add("--skip-bad-records", action="store_true", help="skip them instead of stopping at the first")
     add("--overwrite", action="store_true", help="replace token files that were made from other input")
     add("--workers", metavar="N", type=int, help="threads that tokenize (default: all cores)")

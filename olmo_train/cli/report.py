@@ -4,9 +4,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", metavar="RUN", nargs="+", help="a run folder, local or s3://, finished or not"
-    )
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, local or s3://, finished or not")
     parser.add_argument("--out", metavar="FILE.html", required=True)
 
 

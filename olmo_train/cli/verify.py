@@ -6,9 +6,7 @@ from olmo_train.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a step folder, or a run folder for its newest step"
-    )
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a step folder, or a run folder for its newest step")
     parser.add_argument("--all", action="store_true", help="check every step of a run folder")
 
 

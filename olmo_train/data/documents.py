@@ -166,9 +166,7 @@ class DocumentReader:
 
     def _document(self, text: object, file: Location, place: str) -> Iterator[Piece]:
         if not isinstance(text, str):
-            self._on_bad_record(
-                f"{file}, {place}: it has no text in the field {self._field!r} (--text-field)"
-            )
+            self._on_bad_record(f"{file}, {place}: it has no text in the field {self._field!r} (--text-field)")
             return
         try:
             text.encode()

@@ -164,10 +164,7 @@ class _Job:
                 self._write_part(part, files, recipes[part], lambda n: bar.advance(task, n))
         require(self.totals["train_tokens"] + self.totals["validation_tokens"], self.empty)
         for split in self.folders if self.options.validation else ():
-            require(
-                self.totals[f"{split}_tokens"],
-                f"no document fell into the {split} split; change --validation",
-            )
+            require(self.totals[f"{split}_tokens"], f"no document fell into the {split} split; change --validation")
         return self.totals + Counter(vocab_size=self.tokenizer.vocab_size)
 
     def _clear_other_output(self, recipes: dict[str, str]) -> None:
@@ -207,9 +204,7 @@ class _Job:
                 return None
         return sidecar
 
-    def _write_part(
-        self, part: str, files: list[Location], recipe: str, advance: Callable[[int], None]
-    ) -> None:
+    def _write_part(self, part: str, files: list[Location], recipe: str, advance: Callable[[int], None]) -> None:
         pieces = self._labelled(chain.from_iterable(self.reader.pieces(file, advance) for file in files))
         batches = _groups(pieces, lambda item: len(item[1].text) + 64, BATCH_CHARS)
         consumed = 0
@@ -243,9 +238,7 @@ class _Job:
             for split, parts in arrays.items()
         ]
 
-    def _write_shard(
-        self, shard: str, batches: Iterator[list[tuple[str, Piece]]], recipe: str
-    ) -> dict | None:
+    def _write_shard(self, shard: str, batches: Iterator[list[tuple[str, Piece]]], recipe: str) -> dict | None:
         counts: Counter[str] = Counter()
         n_batches = 0
         with ExitStack() as stack, ThreadPoolExecutor(2) as pool:

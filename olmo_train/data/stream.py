@@ -69,9 +69,7 @@ class Stream:
             self.epoch_size -= self.epoch_size % batch_size
         first = []
         for (name, source), corpus in zip(sources.items(), self.corpora, strict=True):
-            require(
-                len(corpus), f"no file of data source {name} is as long as data.seq_len ({config.seq_len})"
-            )
+            require(len(corpus), f"no file of data source {name} is as long as data.seq_len ({config.seq_len})")
             first.append(len(corpus) if source.weight is None else source.weight)
         self.stages: list[tuple[int, list[float]]] = [(0, first)] + [
             (-(-parse_tokens(stage.at) // config.seq_len), [stage.weights.get(name, 0) for name in sources])
@@ -144,9 +142,7 @@ class Stream:
                 return f"there were {len(before)} files and are now {len(after)} ({', '.join(odd[:3])})"
             for (old_path, *was), (path, *now) in zip(before, after, strict=True):
                 if was != now:
-                    change = (
-                        "holds other tokens" if was[0] == now[0] else f"has {now[0]} tokens, not {was[0]}"
-                    )
+                    change = "holds other tokens" if was[0] == now[0] else f"has {now[0]} tokens, not {was[0]}"
                     return f"{path} {change}" + (f" (it stands for {old_path})" if old_path != path else "")
         if old["epoch_size"] != self.epoch_size:
             return "with data.order: olmo, train.global_batch_size decides where an epoch ends"

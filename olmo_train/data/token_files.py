@@ -82,21 +82,20 @@ def _read_npy_header(file: Location, head: bytes) -> tuple[np.dtype, int, int]:
 def open_token_file(file: Location, dtype: str | None, vocab_size: int) -> TokenFile:
     size, sidecar = file.stat().size, read_sidecar(file)
     head = file.read(0, _HEAD_BYTES) if size else b""
-    header_bytes, n_tokens = 0, sidecar.get("tokens")
+    header_bytes, declared = 0, sidecar.get("tokens")
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        found, header_bytes, n_tokens = _read_npy_header(file, head)
+        found, header_bytes, declared = _read_npy_header(file, head)
     else:
         require(sidecar or dtype, f"{file} has no header or sidecar to give its dtype; set data.dtype")
         found = np.dtype(sidecar.get("dtype", dtype))
     require(dtype in (None, found.name), f"{file} holds {found.name}, but the config gives dtype {dtype}")
-    self_described = n_tokens is not None
-    n_tokens = n_tokens if self_described else size // found.itemsize
+    n_tokens = size // found.itemsize if declared is None else declared
     require(
         size == header_bytes + n_tokens * found.itemsize,
         f"{file} has changed size or has the wrong dtype: its {size} bytes are not {n_tokens} {found} tokens",
     )
     first = np.frombuffer(head, found, min(n_tokens, 1024), header_bytes)
-    if not self_described and found == np.uint16 and len(first) >= 16:
+    if declared is None and found == np.uint16 and len(first) >= 16:
         high_half = vocab_size >> 16
         require(
             int(first[1::2].max()) > high_half or int(first[::2].max()) <= high_half,
@@ -116,8 +115,6 @@ def open_token_files(paths: list[str], dtype: str | None, vocab_size: int) -> li
     """Expands the globs and looks at the start of every file, many at a time."""
     files = expand(paths)
     for file in files:
-        require(
-            not file.name.endswith(SIDECAR_SUFFIX), f"{file} is no token file; end the pattern with *.npy"
-        )
+        require(not file.name.endswith(SIDECAR_SUFFIX), f"{file} is no token file; end the pattern with *.npy")
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(lambda file: open_token_file(file, dtype, vocab_size), files))

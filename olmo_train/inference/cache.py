@@ -13,13 +13,9 @@ class LayerCache(nn.Module):
     def __init__(self, shape: tuple[int, ...], like: Tensor) -> None:
         super().__init__()
         if like.is_meta:
-            raise ValueError(
-                "the model is still on `meta`: give it storage and weights before making its cache"
-            )
+            raise ValueError("the model is still on `meta`: give it storage and weights before making its cache")
         for name in ("keys", "values"):
-            self.register_buffer(
-                name, torch.zeros(shape, dtype=like.dtype, device=like.device), persistent=False
-            )
+            self.register_buffer(name, torch.zeros(shape, dtype=like.dtype, device=like.device), persistent=False)
 
     def update(self, positions: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """positions: (batch, seq); k and v: (batch, kv_heads, seq, head_dim)."""
@@ -36,17 +32,13 @@ class CachedDecoder(nn.Module):
         super().__init__()
         self.model = model
         shape = (batch_size, model.config.kv_heads, capacity, model.config.head_dim)
-        self.caches = nn.ModuleList(
-            LayerCache(shape, block.attention.k.weight) for block in model.each_block()
-        )
+        self.caches = nn.ModuleList(LayerCache(shape, block.attention.k.weight) for block in model.each_block())
 
     def forward(self, tokens: Tensor, positions: Tensor, last: Tensor | None = None) -> Tensor:
         """tokens and positions: (batch, seq). Returns the logits at column `last` of each row, or at the end."""
 
         def head(hidden: Tensor, weight: Tensor) -> Tensor:
-            chosen = (
-                hidden[:, -1] if last is None else hidden[torch.arange(len(last)), last.to(hidden.device)]
-            )
+            chosen = hidden[:, -1] if last is None else hidden[torch.arange(len(last)), last.to(hidden.device)]
             return nn.functional.linear(chosen, weight)
 
         return self.model(tokens, caches=list(self.caches), positions=positions, head=head)

@@ -64,9 +64,7 @@ class Generator:
 
         return use_weights(os.fspath(checkpoint), build)
 
-    def generate(
-        self, prompts: Sequence[str], max_new_tokens: int | None = None, **sampling: Any
-    ) -> list[str]:
+    def generate(self, prompts: Sequence[str], max_new_tokens: int | None = None, **sampling: Any) -> list[str]:
         """The continuations, without the prompts. Takes the options of `stream_tokens`."""
         texts = [""] * len(prompts)
         for row, text in self.stream(prompts, max_new_tokens, **sampling):
@@ -116,9 +114,7 @@ class Generator:
             f"of {config.context} tokens",
         )
         fits = all(ids and 0 <= min(ids) <= max(ids) < config.vocab_size for ids in prompts)
-        require(
-            fits, f"a prompt is empty, or has a token outside the model's vocabulary of {config.vocab_size}"
-        )
+        require(fits, f"a prompt is empty, or has a token outside the model's vocabulary of {config.vocab_size}")
         device = self.model.embedding.weight.device
         decoder = CachedDecoder(
             self.model, len(prompts), -(-(longest + max_new_tokens) // _CAPACITY_STEP) * _CAPACITY_STEP

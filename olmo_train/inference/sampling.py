@@ -16,9 +16,7 @@ class Sampling:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.temperature < math.inf, f"the temperature must be 0 or more, not {self.temperature}"
-        )
+        require(0 <= self.temperature < math.inf, f"the temperature must be 0 or more, not {self.temperature}")
         require(self.top_k is None or self.top_k > 0, f"top-k must be above 0, not {self.top_k}")
         require(0 < self.top_p <= 1, f"top-p must be above 0 and at most 1, not {self.top_p}")
 

@@ -69,7 +69,7 @@ def to_hf(model: ModelConfig, eos_id: int | None, dtype: str) -> dict[str, Any]:
     family, scaling = family_of(model), _scaling_to_hf(model.rope.scaling)
     plain = {"rope_type": "default", "rope_theta": float(model.rope.theta)}
     rope: dict[str, Any] = plain | (scaling or {})
-    config = {"architectures": [f"{family.capitalize()}ForCausalLM"], "model_type": family}
+    config: dict[str, Any] = {"architectures": [f"{family.capitalize()}ForCausalLM"], "model_type": family}
     config |= {theirs: getattr(model, ours) for ours, theirs in _SAME.items()}
     config |= {
         "num_key_value_heads": model.kv_heads,
@@ -95,11 +95,7 @@ def to_hf(model: ModelConfig, eos_id: int | None, dtype: str) -> dict[str, Any]:
         rope = {"full_attention": rope, "sliding_attention": plain}
     # transformers 5 reads the first key, and transformers 4 the other two.
     legacy_scaling = scaling and (scaling if family == "olmo3" else rope)
-    return config | {
-        "rope_parameters": rope,
-        "rope_theta": plain["rope_theta"],
-        "rope_scaling": legacy_scaling,
-    }
+    return config | {"rope_parameters": rope, "rope_theta": plain["rope_theta"], "rope_scaling": legacy_scaling}
 
 
 def _rope_from_hf(given: dict[str, Any], theta: float, context: int) -> dict[str, Any]:
@@ -127,9 +123,7 @@ def from_hf(config: dict[str, Any], origin: str) -> ModelConfig:
 def _from_hf(config: dict[str, Any]) -> ModelConfig:
     family = str(config.get("model_type"))
     require(family in _FAMILIES, f"model_type {family} is not supported; it must be {' or '.join(_FAMILIES)}")
-    model = {"max_seq_len": 2048} | {
-        ours: config[theirs] for ours, theirs in _SAME.items() if theirs in config
-    }
+    model = {"max_seq_len": 2048} | {ours: config[theirs] for ours, theirs in _SAME.items() if theirs in config}
     model |= {"norm_eps": config.get("rms_norm_eps", 1e-6 if family == "llama" else 1e-5)}
     model |= {"clip_qkv": config.get("clip_qkv")} | _FAMILIES[family]
     theta = config.get("rope_theta", 500_000.0 if family == "olmo3" else 10_000.0)

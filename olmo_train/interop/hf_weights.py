@@ -76,9 +76,7 @@ class HfWeights(Weights):
             tensor = self._open(self._index.get(theirs, SINGLE_FILE)).get_slice(theirs)
         except SafetensorError as error:
             raise UserError(f"cannot read {theirs} from {self.name}: {error}") from None
-        require(
-            tuple(tensor.get_shape()) == target.shape, f"{self.name}: {theirs} is not of shape {target.shape}"
-        )
+        require(tuple(tensor.get_shape()) == target.shape, f"{self.name}: {theirs} is not of shape {target.shape}")
         if len(target.local):
             target.local.copy_(tensor[target.start : target.start + len(target.local)])
 
@@ -103,18 +101,14 @@ def _exported_tensor(weights: Weights, name: str, shape: torch.Size, dtype: torc
     return tensor.to(dtype).contiguous()
 
 
-def export(
-    weights: Weights, folder: Path, dtype: torch.dtype, shard_bytes: int, tokenizer: Tokenizer | None
-) -> None:
+def export(weights: Weights, folder: Path, dtype: torch.dtype, shard_bytes: int, tokenizer: Tokenizer | None) -> None:
     """Holds one shard in memory at a time. config.json comes last, so an interrupted export does not load."""
     eos_id = tokenizer.eos_id if tokenizer else None
     config = to_hf(weights.model, eos_id, str(dtype).removeprefix("torch."))
     out = locate(folder)
     present = out.children()
     is_source = folder.resolve() == Path(weights.name).resolve()
-    require(
-        MANIFEST not in present and not is_source, f"{folder} holds a checkpoint; export to another folder"
-    )
+    require(MANIFEST not in present and not is_source, f"{folder} holds a checkpoint; export to another folder")
     with torch.device("meta"):
         shapes = {name: parameter.shape for name, parameter in Transformer(weights.model).named_parameters()}
     shards: list[list[str]] = [[]]
@@ -138,19 +132,14 @@ def export(
             raise UserError(f"cannot write {folder / file}: {error}") from None
         del tensors
     if len(files) > 1:
-        homes = {
-            hf_name(weights.model, n): file for file, names in zip(files, shards, strict=True) for n in names
-        }
+        homes = {hf_name(weights.model, n): file for file, names in zip(files, shards, strict=True) for n in names}
         size = weights.model.n_parameters * dtype.itemsize
         write_json(INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": homes})
     if tokenizer:
         (out / TOKENIZER_FILE).write(tokenizer.text.encode())
         eos = None if eos_id is None else tokenizer.engine.id_to_token(eos_id)
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
-        settings |= {
-            "model_max_length": weights.model.context,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
+        settings |= {"model_max_length": weights.model.context, "model_input_names": ["input_ids", "attention_mask"]}
         write_json("tokenizer_config.json", settings | {"clean_up_tokenization_spaces": False})
     else:
         warn("this checkpoint has no tokenizer, so the export has none; --tokenizer adds one")

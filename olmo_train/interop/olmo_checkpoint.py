@@ -67,9 +67,7 @@ def _unpickle(data: bytes) -> Any:
 
 def _read_plain(file: Path) -> dict[str, Any]:
     with zipfile.ZipFile(file) as archive:
-        return _unpickle(
-            archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-        )
+        return _unpickle(archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl"))))
 
 
 def _map_tensors(file: Path) -> dict[str, Any]:
@@ -88,9 +86,7 @@ def _read_safetensors(file: Path) -> dict[str, Any]:
         if is_pickled:
             node[leaf] = _unpickle(handle.get_tensor(key).numpy().tobytes())
         else:
-            node[leaf] = (
-                handle.get_slice(key) if handle.get_slice(key).get_shape() else handle.get_tensor(key)
-            )
+            node[leaf] = handle.get_slice(key) if handle.get_slice(key).get_shape() else handle.get_tensor(key)
     return tree
 
 
@@ -138,9 +134,7 @@ class OlmoCheckpoint(Weights):
             for key, name in zip(group["params"], group.get("param_names", group["params"]), strict=True)
             if isinstance(key, int)
         }
-        return {
-            self._plain_name(str(names.get(key, key))): state for key, state in saved.get("state", {}).items()
-        }
+        return {self._plain_name(str(names.get(key, key))): state for key, state in saved.get("state", {}).items()}
 
     @property
     def optimizer_updates(self) -> int:  # type: ignore[override]

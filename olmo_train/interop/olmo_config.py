@@ -46,11 +46,7 @@ def _choose(*paths: str) -> str:
 
 
 # Our paths take globs, and a run folder means its newest checkpoint, so two of these have nothing to do.
-RESOLVERS = {
-    "path.choose": _choose,
-    "path.glob": lambda *paths: list(paths),
-    "path.last_checkpoint": lambda path: path,
-}
+RESOLVERS = {"path.choose": _choose, "path.glob": lambda *paths: list(paths), "path.last_checkpoint": lambda path: path}
 
 
 def is_olmo_config(tree: dict[str, Any]) -> bool:
@@ -87,9 +83,7 @@ class _Section:
         if (value := value.lower() if isinstance(value, str) else value) not in meanings:
             shown, allowed = str(value).lower(), " or ".join(str(name).lower() for name in meanings)
             origin = "" if key in self.values else " (OLMo's default)"
-            raise UserError(
-                f"{self.prefix}{key}: {shown}{origin} is not supported; olmo_train takes {allowed}"
-            )
+            raise UserError(f"{self.prefix}{key}: {shown}{origin} is not supported; olmo_train takes {allowed}")
         return meanings[value]
 
     def refuse(self, *keys: str) -> None:
@@ -112,13 +106,8 @@ def _model(model: _Section) -> dict[str, Any]:
         model.choice(key, name, {name: None})
     d_model, n_heads = model.get("d_model", int, 768), model.get("n_heads", int, 12)
     require(d_model > 0, "model.d_model must be above 0")
-    norm = model.choice(
-        "layer_norm_type", "default", {"default": "layer", "low_precision": "layer", "rms": "rms"}
-    )
-    affine, qk_norm = (
-        model.get("layer_norm_with_affine", bool, True),
-        model.get("attention_layer_norm", bool, False),
-    )
+    norm = model.choice("layer_norm_type", "default", {"default": "layer", "low_precision": "layer", "rms": "rms"})
+    affine, qk_norm = (model.get("layer_norm_with_affine", bool, True), model.get("attention_layer_norm", bool, False))
     qk_affine = model.get("attention_layer_norm_with_affine", bool, True)
     if model.get("bias_for_layer_norm", bool) and (affine or (qk_norm and qk_affine)):
         model.refuse("bias_for_layer_norm")
@@ -128,9 +117,7 @@ def _model(model: _Section) -> dict[str, Any]:
     ratio = model.get("mlp_ratio", int, 4)
     fused_width = model.get("mlp_hidden_size", int) or ratio * d_model
     require(fused_width % 2 == 0, "model.mlp_hidden_size holds both SwiGLU branches, so it must be even")
-    scheme = model.choice(
-        "init_fn", "normal", {name: name for name in ("normal", "mitchell", "full_megatron")}
-    )
+    scheme = model.choice("init_fn", "normal", {name: name for name in ("normal", "mitchell", "full_megatron")})
     std = model.get("init_std", float, 0.02)
     scaled = model.get("scale_emb_init", bool, False) and scheme == "full_megatron"
     dropout, embedding_dropout = (model.get(f"{at}_dropout", float, 0.1) for at in ("residual", "embedding"))
@@ -159,8 +146,7 @@ def _model(model: _Section) -> dict[str, Any]:
             "name": scheme,
             "std": 0.02 if scheme == "mitchell" else std,
             "cutoff": model.get("init_cutoff_factor", float),
-            "embedding_std": model.get("emb_init_std", float)
-            or (std * math.sqrt(d_model) if scaled else None),
+            "embedding_std": model.get("emb_init_std", float) or (std * math.sqrt(d_model) if scaled else None),
         },
     }
 
@@ -197,11 +183,7 @@ def _optim(top: _Section, rewarm: bool) -> dict[str, Any]:
         "decay_norms": decays[0],
         "decay_embeddings": decays[1],
         "max_grad_norm": top.get("max_grad_norm", float) or None,
-        **(
-            {"clip_warmup": clip_until, "clip_warmup_factor": clip_factor}
-            if clip_until and clip_factor
-            else {}
-        ),
+        **({"clip_warmup": clip_until, "clip_warmup_factor": clip_factor} if clip_until and clip_factor else {}),
         "schedule": {
             "name": name,
             "warmup": warmup,
@@ -243,10 +225,7 @@ def _data(top: _Section, model: _Section) -> dict[str, Any]:
 def _train(top: _Section, seq_len: int) -> dict[str, Any]:
     top.refuse("epoch", "fast_forward_batches", "stop_after", "dry_run")
     duration, stop_at = top.get("max_duration", int | str, 10_000), top.get("stop_at", int)
-    batch, micro = (
-        top.get("global_train_batch_size", int, 512),
-        top.get("device_train_microbatch_size", int, 16),
-    )
+    batch, micro = (top.get("global_train_batch_size", int, 512), top.get("device_train_microbatch_size", int, 16))
     require(min(batch, micro, seq_len) > 0, "the batch sizes and model.max_sequence_length must be above 0")
     amount, unit = parse_span(duration, "max_duration")
     steps = math.ceil(amount / (batch * seq_len if unit == "tokens" else 1))
@@ -276,11 +255,7 @@ def _checkpoint(top: _Section) -> dict[str, Any]:
     in_use = sorted((every, keep) for every, keep in kinds if every and keep)
     every, keep = in_use[0] if in_use else (None, 1)
     permanent = next((every for every, keep in in_use if keep < 0), None)
-    return {
-        "every": every,
-        "keep": keep if keep > 0 else None,
-        "permanent_every": permanent if keep > 0 else None,
-    }
+    return {"every": every, "keep": keep if keep > 0 else None, "permanent_every": permanent if keep > 0 else None}
 
 
 def _eval(top: _Section) -> dict[str, Any]:
@@ -308,14 +283,10 @@ def translate(tree: dict[str, Any]) -> dict[str, Any]:
     opened: list[_Section] = []
     top = _Section({key: value for key, value in tree.items() if key not in NATIVE_SECTIONS}, "", opened)
     model, wandb = top.section("model"), top.section("wandb")
-    fresh_optimizer, fresh_trainer = (
-        top.get(f"reset_{part}_state", bool, False) for part in ("optimizer", "trainer")
-    )
+    fresh_optimizer, fresh_trainer = (top.get(f"reset_{part}_state", bool, False) for part in ("optimizer", "trainer"))
     keeps_progress = top.get("restore_dataloader", bool, True) and not fresh_trainer
     sharding = str(top.section("fsdp").raw("sharding_strategy")).upper()
-    sharded = top.choice(
-        "distributed_strategy", "fsdp", {"fsdp": True, "ddp": False, "single": False, None: True}
-    )
+    sharded = top.choice("distributed_strategy", "fsdp", {"fsdp": True, "ddp": False, "single": False, None: True})
     log_to = {key: wandb.raw(key) for key in ("project", "entity", "group", "name", "tags")}
     data = _data(top, model)
     native = {key: top.raw(key) for key in ("run_name", "seed", "save_folder", "load_path")} | {
@@ -326,11 +297,7 @@ def translate(tree: dict[str, Any]) -> dict[str, Any]:
         "train": _train(top, data["seq_len"]),
         "optim": _optim(top, rewarm=bool(tree.get("load_path")) and fresh_optimizer and not fresh_trainer),
         "parallel": {
-            "strategy": "ddp"
-            if not sharded or sharding == "NO_SHARD"
-            else "hsdp"
-            if "HYBRID" in sharding
-            else "fsdp"
+            "strategy": "ddp" if not sharded or sharding == "NO_SHARD" else "hsdp" if "HYBRID" in sharding else "fsdp"
         },
         "checkpoint": _checkpoint(top),
         "eval": _eval(top),

@@ -36,9 +36,7 @@ def _find(path: str) -> list[Location] | Callable[[], Weights]:
     names = folder.children()
     if theirs := [(int(match[1]), match[0]) for match in map(UNSHARDED.fullmatch, names) if match]:
         return partial(OlmoCheckpoint, (folder / max(theirs)[1]).url)
-    raise UserError(
-        f"{folder} holds no complete checkpoint" if names else f"{folder} does not exist, or is empty"
-    )
+    raise UserError(f"{folder} holds no complete checkpoint" if names else f"{folder} does not exist, or is empty")
 
 
 def open_checkpoint(folder: Location, hosts: Hosts) -> Checkpoint:

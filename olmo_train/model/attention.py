@@ -71,9 +71,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float = 0.0) ->
     if groups > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # Flash takes neither, and with grouped heads the only other kernel stores every score.
         k, v, groups = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1), 1
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1
-    )
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
 
 
 class Attention(nn.Module):

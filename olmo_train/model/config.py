@@ -149,9 +149,7 @@ class ModelConfig:
             self.n_heads % self.kv_heads == 0,
             f"model.n_kv_heads ({self.n_kv_heads}) must divide model.n_heads ({self.n_heads})",
         )
-        require(
-            self.head_dim % 2 == 0, f"RoPE needs an even model.d_model / model.n_heads, not {self.head_dim}"
-        )
+        require(self.head_dim % 2 == 0, f"RoPE needs an even model.d_model / model.n_heads, not {self.head_dim}")
         require(self.n_logits >= self.vocab_size, "model.embedding_size must be at least model.vocab_size")
 
     @property
@@ -194,10 +192,7 @@ class ModelConfig:
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, counted as in the PaLM paper: attention is not halved for its mask."""
         weights = self.n_layers * self.block_parameters + self.n_logits * self.d_model
-        seen = (
-            min(seq_len, self.sliding_window or 0) if self.slides(i) else seq_len
-            for i in range(self.n_layers)
-        )
+        seen = (min(seq_len, self.sliding_window or 0) if self.slides(i) else seq_len for i in range(self.n_layers))
         return 6 * weights + 12 * self.d_model * sum(seen)
 
     def architecture(self) -> dict[str, object]:

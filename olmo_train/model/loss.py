@@ -43,9 +43,7 @@ class _LossWithGradient(torch.autograd.Function):
         for start in range(0, len(hidden), loss.chunk):
             rows = slice(start, start + loss.chunk)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
-            token_losses[0, rows], token_losses[1, rows] = loss.score(
-                logits, targets[rows], scale, loss.z_weight
-            )
+            token_losses[0, rows], token_losses[1, rows] = loss.score(logits, targets[rows], scale, loss.z_weight)
             torch.mm(logits, weight, out=grad_hidden[rows])
             if weight.dtype == torch.float32:
                 grad_weight.addmm_(logits.T, hidden[rows])
@@ -69,9 +67,7 @@ class ChunkedLoss:
         if compiled:
             self.score = torch.compile(_score_in_place, fullgraph=True, dynamic=False)
 
-    def __call__(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """hidden: (batch, seq, d_model); targets: (batch, seq).
 
         Returns the summed loss times `scale`, and the cross-entropy and z-loss of each sample, (2, batch).

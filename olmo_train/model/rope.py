@@ -39,9 +39,7 @@ class RopeTable(nn.Module):
     def __init__(self, length: int, head_dim: int, theta: float, scaling: RopeScaling | None) -> None:
         super().__init__()
         self.head_dim, self.theta, self.scaling = head_dim, theta, scaling
-        self.register_buffer(
-            "table", torch.empty(length, 2, head_dim // 2, dtype=torch.float32), persistent=False
-        )
+        self.register_buffer("table", torch.empty(length, 2, head_dim // 2, dtype=torch.float32), persistent=False)
         self.built = False
 
     def build(self) -> None:
@@ -61,15 +59,11 @@ class RopeTable(nn.Module):
     def forward(self, positions: Tensor | int) -> Tensor:
         """The rows for `positions` (batch, seq), or for that many first ones: (batch, seq, 2, head_dim / 2)."""
         if not self.built and not self.table.is_meta:
-            raise RuntimeError(
-                "the RoPE table is not built: call the model's reset_parameters() after to_empty()"
-            )
+            raise RuntimeError("the RoPE table is not built: call the model's reset_parameters() after to_empty()")
         if isinstance(positions, Tensor):
             return self.table[positions]
         if positions > len(self.table):
-            raise ValueError(
-                f"{positions} tokens exceed the context length, model.max_seq_len={len(self.table)}"
-            )
+            raise ValueError(f"{positions} tokens exceed the context length, model.max_seq_len={len(self.table)}")
         return self.table[None, :positions]
 
 

@@ -27,12 +27,7 @@ class Block(nn.Module):
         self.recompute = False  # activation checkpointing; a flag, so that it cannot rename parameters
 
     def forward(
-        self,
-        x: Tensor,
-        rope: Tensor,
-        mask: Mask,
-        cache: LayerCache | None = None,
-        positions: Tensor | None = None,
+        self, x: Tensor, rope: Tensor, mask: Mask, cache: LayerCache | None = None, positions: Tensor | None = None
     ) -> Tensor:
         """x: (batch, seq, d_model)."""
         if self.recompute and self.training:

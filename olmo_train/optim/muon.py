@@ -29,9 +29,7 @@ def round_size(shape: torch.Size, group: dist.ProcessGroup | None) -> int:
     return (group.size() if group else 1) * max(1, _STACK_ELEMENTS // shape.numel())
 
 
-def orthogonalise_shards(
-    shards: Tensor, n_rows: int, group: dist.ProcessGroup | None, dtype: torch.dtype
-) -> Tensor:
+def orthogonalise_shards(shards: Tensor, n_rows: int, group: dist.ProcessGroup | None, dtype: torch.dtype) -> Tensor:
     """shards: (n, this rank's rows, columns). The n matrices are dealt out to the ranks, and back."""
     if group is None or group.size() == 1:
         return orthogonalise(shards, dtype)
@@ -44,9 +42,7 @@ def orthogonalise_shards(
     buffer = shards.new_empty(sum(received))
     dist.all_to_all_single(buffer, shards.flatten(), received, sent, group)
     if mine:
-        whole = torch.cat(
-            [p.view(mine, r, columns) for p, r in zip(buffer.split(received), rows, strict=True)], 1
-        )
+        whole = torch.cat([p.view(mine, r, columns) for p, r in zip(buffer.split(received), rows, strict=True)], 1)
         buffer = torch.cat([part.flatten() for part in orthogonalise(whole, dtype).split(rows, dim=1)])
     result = torch.empty_like(shards)
     dist.all_to_all_single(result.view(-1), buffer, sent, received, group)

@@ -21,9 +21,7 @@ def weight_decay_of(config: OptimConfig, name: str, parameter: Tensor) -> float:
 
 
 class Optimizer:
-    def __init__(
-        self, config: OptimConfig, parameters: Iterable[tuple[str, Tensor]], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, config: OptimConfig, parameters: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
         """`dtype` is the precision of Muon's iteration. All state is fp32."""
         self.config, self.dtype = config, dtype
         self.parameters = dict(parameters)
@@ -86,9 +84,7 @@ class Optimizer:
 
     def _muon(self, names: list[str], lr: float, shrink: Tensor, skip: Tensor) -> None:
         first, beta = self.parameters[names[0]], self.config.muon_momentum
-        group = (
-            first.device_mesh.get_group(first.device_mesh.ndim - 1) if isinstance(first, DTensor) else None
-        )
+        group = first.device_mesh.get_group(first.device_mesh.ndim - 1) if isinstance(first, DTensor) else None
         rate = lr * ~skip
         size = 0.2 * math.sqrt(max(first.shape))  # gives the update the RMS that AdamW's typically has
         count = round_size(first.shape, group)

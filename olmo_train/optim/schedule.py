@@ -7,9 +7,7 @@ from olmo_train.optim.config import OptimConfig
 
 
 class Schedule:
-    def __init__(
-        self, config: OptimConfig, duration: int | str, origin: int, measure: Callable[..., int]
-    ) -> None:
+    def __init__(self, config: OptimConfig, duration: int | str, origin: int, measure: Callable[..., int]) -> None:
         """Time is in the warm-up's unit. `measure` converts a span to it, and `origin` is the run's start."""
         self.config, schedule = config, config.schedule
         self.end = measure(schedule.length or duration)

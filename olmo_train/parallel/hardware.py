@@ -88,11 +88,7 @@ def parse_links(table: str) -> dict[tuple[int, int], str]:
     """The link between each pair of GPUs, from `nvidia-smi topo -m` or `rocm-smi --showtopotype`."""
     lines = (line.split() for line in re.sub(r"\x1b\[[\d;]*m", "", table).splitlines())
     # The header also starts with GPU0, but no row has a GPU's name as a cell.
-    rows = [
-        cells[1:]
-        for cells in lines
-        if cells[1:] and re.fullmatch(r"GPU\d+", cells[0]) and cells[1][:3] != "GPU"
-    ]
+    rows = [cells[1:] for cells in lines if cells[1:] and re.fullmatch(r"GPU\d+", cells[0]) and cells[1][:3] != "GPU"]
     rows = [row for index, row in enumerate(rows) if row[index : index + 1] in (["X"], ["0"])]
     return {(a, b): rows[a][b] for a, b in combinations(range(len(rows)), 2)}
 

@@ -58,9 +58,7 @@ def materialise(model: Transformer) -> None:
         tensor.fill_(math.nan)
     model.reset_parameters()
     if unset := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
-        raise RuntimeError(
-            f"the root reset_parameters() left these tensors uninitialised: {', '.join(unset)}"
-        )
+        raise RuntimeError(f"the root reset_parameters() left these tensors uninitialised: {', '.join(unset)}")
 
 
 def set_gradient_sync(model: Transformer, is_last_micro_batch: bool, reshard: bool) -> None:

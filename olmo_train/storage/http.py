@@ -25,15 +25,11 @@ class HttpLocation(Location):
     def _get(self, start: int, length: int | None) -> tuple[bytes, Mapping[str, str]]:
         headers = {} if length is None else {"Range": f"bytes={start}-{start + length - 1}"}
         try:
-            with _session().get(
-                self.url, headers=headers, stream=True, timeout=remote.timeout_seconds()
-            ) as reply:
+            with _session().get(self.url, headers=headers, stream=True, timeout=remote.timeout_seconds()) as reply:
                 if reply.status_code == 416:  # The range starts past the end.
                     return b"", {"Content-Length": "0"}
                 if not reply.ok:
-                    raise remote.error_for(
-                        reply.status_code, f"{self}: HTTP {reply.status_code} {reply.reason}"
-                    )
+                    raise remote.error_for(reply.status_code, f"{self}: HTTP {reply.status_code} {reply.reason}")
                 remote.check_range(self.url, start, reply.headers.get("Content-Range"))
                 # Only a reply that is the range is read to its end: any other may be the whole of a huge file.
                 return reply.raw.read(None if reply.status_code == 206 else length), reply.headers

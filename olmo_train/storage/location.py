@@ -115,9 +115,7 @@ class Location(ABC):
         if not wildcard or self.exists():
             return [self]
         root, slash, _ = self.url[: wildcard.start()].rpartition("/")
-        matches = sorted(
-            set(type(self)(root or slash or ".").match(self.url[len(root + slash) :].split("/")))
-        )
+        matches = sorted(set(type(self)(root or slash or ".").match(self.url[len(root + slash) :].split("/"))))
         require(matches, f"no file matches {self}")
         return matches
 

@@ -91,10 +91,7 @@ class S3Location(Location):
             self._call("put_object", Key=self._key, Body=bytes(data))
             return
         size = max(PART_BYTES, -(-len(data) // _MAX_PARTS))
-        upload = {
-            "Key": self._key,
-            "UploadId": self._call("create_multipart_upload", Key=self._key)["UploadId"],
-        }
+        upload = {"Key": self._key, "UploadId": self._call("create_multipart_upload", Key=self._key)["UploadId"]}
 
         def send(number: int) -> dict[str, Any]:
             body = bytes(data[(number - 1) * size : number * size])
@@ -118,7 +115,7 @@ class S3Location(Location):
             arguments |= {marker: page[f"Next{marker}"] for marker in markers}
 
     def children(self) -> dict[str, bool]:
-        names = {}
+        names: dict[str, bool] = {}
         for page in self._pages("list_objects_v2", ["ContinuationToken"], Prefix=self._prefix, Delimiter="/"):
             names |= {item["Key"]: False for item in page.get("Contents", [])}
             names |= {item["Prefix"][:-1]: True for item in page.get("CommonPrefixes", [])}

@@ -14,9 +14,7 @@ class Display:
         self._last_step = last_step
         self._bar = None
         if sys.stdout.isatty():
-            self._bar = Progress(
-                BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-            )
+            self._bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
             self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
             self._bar.start()
 
@@ -33,9 +31,7 @@ class Display:
             *([f"MFU {row['throughput/device/mfu']:.1%}"] if "throughput/device/mfu" in row else []),
             f"{left} left",
         ]
-        lines = [
-            f"step {row['step']}  {key} {value:.4f}" for key, value in row.items() if key.startswith("eval/")
-        ]
+        lines = [f"step {row['step']}  {key} {value:.4f}" for key, value in row.items() if key.startswith("eval/")]
         if self._bar:
             self._bar.update(self._task, description="  ".join(parts))
         else:

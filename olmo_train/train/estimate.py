@@ -14,6 +14,7 @@ class Mode(NamedTuple):
     bf16: bool
     compiled: bool
     shards: int
+    recompute: bool = False
 
 
 def n_moments(config: RunConfig) -> int:
@@ -24,7 +25,7 @@ def n_moments(config: RunConfig) -> int:
 
 def memory_estimate(config: RunConfig, micro_batch: int, mode: Mode) -> dict[str, int]:
     """Bytes of tensors at the peak of a step, by what holds them."""
-    device_type, bf16, compiled, shards = mode
+    device_type, bf16, compiled, shards, recompute = mode
     model, size = config.model, 2 if bf16 else 4
     d, kv, ff = model.d_model, model.kv_heads * model.head_dim, model.ff_width
     tokens = micro_batch * config.data.seq_len
@@ -34,11 +35,9 @@ def memory_estimate(config: RunConfig, micro_batch: int, mode: Mode) -> dict[str
     # What a block keeps for its backward pass. Uncompiled, each norm and the SiLU keep theirs too.
     kept = size * (6 * d + 2 * kv + 3 * ff + (d + kv) * model.qk_norm)
     kept += 0 if compiled else size * ff + 4 * (2 * d + (d + kv) * model.qk_norm)
-    if (
-        device_type == "cpu" and model.attention_dropout
-    ):  # Only the kernel that stores every score has dropout.
+    if device_type == "cpu" and model.attention_dropout:  # Only the kernel that stores every score has dropout.
         kept += 12 * model.n_heads * config.data.seq_len
-    n_kept = 1 if config.train.activation_checkpointing else model.n_layers
+    n_kept = 1 if recompute else model.n_layers
     activations = tokens * (n_kept * kept + size * (model.n_layers - n_kept + 4) * d + size * 2 * ff)
     logits = min(tokens, chunk_tokens(model.n_logits, device_type)) * model.n_logits
     loss = logits * (size if compiled else size + 12) + head * (4 + 2 * bf16)
@@ -57,11 +56,17 @@ def micro_batch_size(share: int, at_most: int) -> int:
     return next(size for size in range(min(share, at_most), 0, -1) if share % size == 0)
 
 
-def largest_micro_batch(config: RunConfig, share: int, mode: Mode, memory: float) -> int:
-    """By the estimate and not by trial: a rank that runs out of memory inside a collective hangs the rest."""
-    sizes = (size for size in range(share, 0, -1) if share % size == 0)
-    budget = USABLE_FRACTION * memory
-    return next((size for size in sizes if sum(memory_estimate(config, size, mode).values()) <= budget), 1)
+def fit_to_memory(config: RunConfig, share: int, mode: Mode, memory: float) -> tuple[int, Mode]:
+    """Settles an `auto` micro-batch size and `auto` activation checkpointing.
+
+    By the estimate and not by trial: a rank that runs out of memory inside a collective hangs the rest.
+    """
+    micro, recompute = config.train.micro_batch_size, config.train.activation_checkpointing
+    sizes = [n for n in range(share, 0, -1) if share % n == 0] if micro == "auto" else [micro_batch_size(share, micro)]
+    modes = [mode._replace(recompute=choice) for choice in ([False, True] if recompute == "auto" else [recompute])]
+    choices = [(size, mode) for mode in modes for size in sizes]
+    fitting = (c for c in choices if sum(memory_estimate(config, *c).values()) <= USABLE_FRACTION * memory)
+    return next(fitting, choices[-1])
 
 
 def check_batch_sizes(config: RunConfig, world_size: int) -> None:

@@ -36,9 +36,7 @@ class HeldOutLoss:
         own = tokenizer_of(files)
         check_same_tokenizer(tokenizer, own, f"eval.sets.{label}")
         tokenizer = own or tokenizer
-        self._byte_lengths = (
-            tokenizer.byte_lengths(self._vocab_size) if tokenizer else np.zeros(self._vocab_size)
-        )
+        self._byte_lengths = tokenizer.byte_lengths(self._vocab_size) if tokenizer else np.zeros(self._vocab_size)
 
     def _read(self, index: int) -> np.ndarray:
         file, offset = self._corpus.find(index)

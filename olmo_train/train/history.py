@@ -50,9 +50,7 @@ class History:
         """The whole lines of the first `size` bytes. Safe while another thread appends."""
         rest = b""
         for start in range(0, size, 1 << 20):
-            *lines, rest = (rest + os.pread(self._file.fileno(), min(1 << 20, size - start), start)).split(
-                b"\n"
-            )
+            *lines, rest = (rest + os.pread(self._file.fileno(), min(1 << 20, size - start), start)).split(b"\n")
             yield from lines
 
     def rows(self) -> Iterator[Row]:
@@ -81,11 +79,7 @@ class History:
         try:
             while self._unwritten:
                 count = self._file.write(self._unwritten)
-                self._size, self._unwritten, self._uploaded = (
-                    self._size + count,
-                    self._unwritten[count:],
-                    False,
-                )
+                self._size, self._unwritten, self._uploaded = (self._size + count, self._unwritten[count:], False)
         except OSError as error:
             if not was_stuck:
                 warn(f"cannot write {self._location}: {error.strerror}")

@@ -32,9 +32,7 @@ def check_same_tokenizer(ours: Tokenizer | None, other: Tokenizer | None, whose:
         # Added tokens are fine. An id that means something else is not.
         vocab, other_vocab = ours.engine.get_vocab(), other.engine.get_vocab()
         smaller, larger = sorted((vocab, other_vocab), key=len)
-        require(
-            smaller.items() <= larger.items(), f"the data was made by another tokenizer than that of {whose}"
-        )
+        require(smaller.items() <= larger.items(), f"the data was made by another tokenizer than that of {whose}")
 
 
 def masking_eos_id(config: RunConfig, tokenizer: Tokenizer | None) -> int | None:
@@ -44,7 +42,5 @@ def masking_eos_id(config: RunConfig, tokenizer: Tokenizer | None) -> int | None
     eos_id = config.data.eos_token_id
     eos_id = tokenizer.eos_id if eos_id is None and tokenizer else eos_id
     require(eos_id is not None, "data.document_masking needs data.eos_token_id, or a tokenizer")
-    require(
-        eos_id in range(config.model.vocab_size), f"data.eos_token_id ({eos_id}) is outside the vocabulary"
-    )
+    require(eos_id in range(config.model.vocab_size), f"data.eos_token_id ({eos_id}) is outside the vocabulary")
     return eos_id

@@ -46,7 +46,5 @@ def lagging_rank(own_seconds: list[float], wall_seconds: float) -> int | None:
     """`own_seconds` is the time that each rank spent on work that waits for no other rank."""
     slowest = max(range(len(own_seconds)), key=own_seconds.__getitem__)
     usual = statistics.median_low(own_seconds)
-    lags = own_seconds[slowest] > 1.5 * usual and own_seconds[slowest] - usual > max(
-        0.02 * wall_seconds, 0.25
-    )
+    lags = own_seconds[slowest] > 1.5 * usual and own_seconds[slowest] - usual > max(0.02 * wall_seconds, 0.25)
     return slowest if lags else None

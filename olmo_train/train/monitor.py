@@ -37,9 +37,7 @@ class _Window:
 class Monitor:
     """Every rank has one. Only rank 0's writes anything, and only between `open` and `close`."""
 
-    def __init__(
-        self, config: RunConfig, world: World, parameter_names: list[str], started_at: float
-    ) -> None:
+    def __init__(self, config: RunConfig, world: World, parameter_names: list[str], started_at: float) -> None:
         self.config, self.world, self._parameter_names = config, world, parameter_names
         self.run, self.ledger = locate(config.save_folder), Ledger(started_at)
         self.last_row: Row = {}
@@ -93,10 +91,7 @@ class Monitor:
         window.masked += int(numbers["masked"][0])
         window.own_seconds += numbers["own_seconds"]
         self._since, self._tokens = outcome.done, outcome.progress.tokens
-        waited, self._data_seconds = (
-            self.ledger.seconds["data"] - self._data_seconds,
-            self.ledger.seconds["data"],
-        )
+        waited, self._data_seconds = (self.ledger.seconds["data"] - self._data_seconds, self.ledger.seconds["data"])
         in_head = sum(end.seconds_since(start) for start, end in outcome.head_times)
         self._own_seconds = waited + in_head if self._steps_here > 1 else 0.0
         self.ledger.furthest_step = max(self.ledger.furthest_step, outcome.progress.step)
@@ -117,9 +112,7 @@ class Monitor:
             "run/restarts": self._restarts,
             "run/furthest_step": self.ledger.furthest_step,
         }
-        sources = zip(
-            self.config.data.named_sources, numbers["source_loss"], numbers["source_targets"], strict=True
-        )
+        sources = zip(self.config.data.named_sources, numbers["source_loss"], numbers["source_targets"], strict=True)
         if self.config.data.sources:
             row |= {f"train/{name}/CrossEntropyLoss": loss / count for name, loss, count in sources if count}
         if self.config.data.repetition_filter:

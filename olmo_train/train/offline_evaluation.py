@@ -45,10 +45,7 @@ def _config_for(
 
 
 def evaluate_checkpoint(
-    path: str,
-    config_path: str | None = None,
-    evaluators: dict[str, Any] | None = None,
-    overrides: Sequence[str] = (),
+    path: str, config_path: str | None = None, evaluators: dict[str, Any] | None = None, overrides: Sequence[str] = ()
 ) -> Row:
     """`evaluators` is an `eval` section, to use in place of the config's."""
     world = join_world()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from olmo_train.checkpoint.progress import Progress
 from olmo_train.config import RunConfig
 from olmo_train.data.stream import Stream
 from olmo_train.data.token_files import expand, open_token_file
@@ -36,17 +37,11 @@ class Preflight:
         self.problems: list[str] = []
         self.facts: dict[str, Any] = {"run_name": config.run_name, "parameters": config.model.n_parameters}
         self.facts |= {"steps": None, "tokens": None}
-        self._start_progress = None
+        self._start_progress: Progress | None = None
         stream = None if offline else self._open_everything()
         self._attempt(lambda: estimate.check_batch_sizes(config, cluster.devices))
         schedule = config.optim.schedule
-        spans = (
-            config.train.duration,
-            schedule.warmup,
-            schedule.length,
-            schedule.decay,
-            config.optim.clip_warmup,
-        )
+        spans = (config.train.duration, schedule.warmup, schedule.length, schedule.decay, config.optim.clip_warmup)
         plan = Plan(config, stream.epoch_size if stream else 1, self._start_progress)
         if stream or parse_span(config.train.duration).unit != "epochs":
             self.facts |= {"steps": plan.steps, "tokens": plan.tokens_after(plan.steps)}
@@ -54,9 +49,7 @@ class Preflight:
         if stream or all(parse_span(span or 0).unit != "epochs" for span in spans):
             first = self._start_progress.step + 1 if self._start_progress else 1
             steps = {first, plan.warmup_step, *(plan.steps * quarter // 4 for quarter in (1, 2, 3, 4))}
-            self.facts["learning_rates"] = {
-                s: plan.learning_rate(s) for s in sorted(steps) if first <= s <= plan.steps
-            }
+            self.facts["learning_rates"] = {s: plan.learning_rate(s) for s in sorted(steps) if first <= s <= plan.steps}
         if stream:
             self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
         if cluster.card:
@@ -95,9 +88,7 @@ class Preflight:
             self._attempt(partial(evaluation.open_evaluator, kind, label, config, tokenizer))
         self._attempt(lambda: sinks.check_tensorboard(config))
         if config.log.wandb and not sinks.wandb_has_key():
-            self.problems.append(
-                "W&B has no key: set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline"
-            )
+            self.problems.append("W&B has no key: set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")
         return stream
 
     def _sample(self, location: Location, dtype: str | None) -> None:
@@ -115,11 +106,7 @@ class Preflight:
         from olmo_train.train.saving import probe_folder
 
         run = locate(self.config.save_folder)
-        made = (
-            [p for p in (run.path, *run.path.parents) if not p.exists()]
-            if isinstance(run, LocalLocation)
-            else []
-        )
+        made = [p for p in (run.path, *run.path.parents) if not p.exists()] if isinstance(run, LocalLocation) else []
         probe_folder(run, ".probe")
         for folder in made:
             locate(folder).remove_if_empty()
@@ -138,10 +125,9 @@ class Preflight:
         card, train = CARDS[cluster.card or ""], config.train
         shards = config.parallel.shards(cluster.devices, min(cluster.devices, cluster.devices_per_node))
         mode = estimate.Mode("cuda", train.precision != "fp32", train.compile is not False, shards)
-        share, micro = max(1, train.global_batch_size // cluster.devices), train.micro_batch_size
-        if micro == "auto":
-            micro = estimate.largest_micro_batch(config, share, mode, card.memory_bytes)
-        micro = estimate.micro_batch_size(share, micro)
+        share = max(1, train.global_batch_size // cluster.devices)
+        micro, mode = estimate.fit_to_memory(config, share, mode, card.memory_bytes)
+        self.facts["activation_checkpointing"] = mode.recompute
         parts = estimate.memory_estimate(config, micro, mode)
         self.facts |= {"micro_batch_size": micro, "memory_bytes": sum(parts.values()), "memory_parts": parts}
         if self.facts["tokens"] is not None:

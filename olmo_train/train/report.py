@@ -28,11 +28,7 @@ _CHARTS = {
     "throughput/device/tokens_per_second": "Throughput (tokens/s a device)",
 }
 # Counters in the metrics, each with its name and its mark.
-_EVENTS = {
-    "run/restarts": ("restart", "o"),
-    "optim/skipped_steps": ("skip", "x"),
-    "optim/rollbacks": ("rollback", "v"),
-}
+_EVENTS = {"run/restarts": ("restart", "o"), "optim/skipped_steps": ("skip", "x"), "optim/rollbacks": ("rollback", "v")}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 76rem; padding: 0 1rem; color: #222 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); gap: 1rem }
@@ -62,7 +58,7 @@ def read_run(path: str) -> Run:
     last: dict[str, Any] = {}
     with file.open() if file.exists() else io.BytesIO() as lines:
         for row in parse_rows(lines):
-            tokens = row.get(_TOKENS, row["step"])
+            tokens = row.get(_TOKENS) or row["step"]
             for key, value in row.items():
                 if key in _EVENTS and value != last.get(key, 0):
                     events[key].append(tokens)
@@ -90,22 +86,13 @@ def _figure(title: str, draw: Any) -> str:
 
     # A run's name is text, even with a $ in it. The browser sets it, so any script will do.
     with rc_context(
-        {
-            "text.parse_math": False,
-            "svg.fonttype": "none",
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-        }
+        {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     ):
         figure = Figure(figsize=(6.4, 3.2), layout="constrained")
         draw(figure.subplots())
-        figure.savefig(
-            svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None, "Type": None}
-        )
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None, "Type": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-    return (
-        f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
-    )
+    return f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
 
 
 def _short(name: str) -> str:
@@ -118,9 +105,7 @@ def _draw_curves(axes: Any, runs: list[Run], key: str) -> None:
     handles = {}
     for index, run in enumerate(runs):
         curve, colour = thin(run.curves.get(key, np.empty((0, 2)))), f"C{index % 10}"
-        [handles[index, _short(run.name)]] = axes.plot(
-            *curve.T, color=colour, lw=1.1, marker="." * (len(curve) < 30)
-        )
+        [handles[index, _short(run.name)]] = axes.plot(*curve.T, color=colour, lw=1.1, marker="." * (len(curve) < 30))
         for height, (counter, (name, marker)) in enumerate(_EVENTS.items()):
             if at := run.events.get(counter):
                 at = at[:: -(-len(at) // 300)]
@@ -133,11 +118,7 @@ def _draw_curves(axes: Any, runs: list[Run], key: str) -> None:
                 }
                 [handles[-1, name]] = axes.plot(at, [0.03 + 0.05 * height] * len(at), **style)
     values = np.concatenate([run.curves.get(key, np.empty((0, 2)))[:, 1] for run in runs])
-    if (
-        key == "optim/total_grad_norm"
-        and (values > 0).any()
-        and np.nanmax(values) > 20 * np.nanmedian(values)
-    ):
+    if key == "optim/total_grad_norm" and (values > 0).any() and np.nanmax(values) > 20 * np.nanmedian(values):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
@@ -168,8 +149,7 @@ def _cell(value: Any) -> str:
 def _table(runs: list[Run], rows: dict[str, list[Any]]) -> str:
     head = "".join(f"<th>{escape(run.name)}</th>" for run in runs)
     body = (
-        f"<tr><th>{escape(key)}</th>{''.join(f'<td>{_cell(v)}</td>' for v in row)}</tr>"
-        for key, row in rows.items()
+        f"<tr><th>{escape(key)}</th>{''.join(f'<td>{_cell(v)}</td>' for v in row)}</tr>" for key, row in rows.items()
     )
     return f"<table><tr><th></th>{head}</tr>{''.join(body)}</table>"
 

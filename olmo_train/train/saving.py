@@ -27,9 +27,7 @@ def probe_folder(run: Location, name: str) -> None:
 
 
 class Saving:
-    def __init__(
-        self, config: RunConfig, step: TrainStep, stream: Stream, start: Start, monitor: Monitor
-    ) -> None:
+    def __init__(self, config: RunConfig, step: TrainStep, stream: Stream, start: Start, monitor: Monitor) -> None:
         self._config, self._step, self._stream = config, step, stream
         self._run, self._world = locate(config.save_folder), step.world
         self._damaged = set(start.damaged_steps)
@@ -46,10 +44,8 @@ class Saving:
             before_commit=monitor.persist,
             on_failure=partial(monitor.alert, "Save failed"),
         )
-        world = self._world
-        world.hosts.on_each(
-            lambda: world.rank % world.node_size or probe_folder(self._run, f".probe{world.rank}")
-        )
+        world, leads_node = self._world, self._world.rank % self._world.node_size == 0
+        world.hosts.on_each(lambda: probe_folder(self._run, f".probe{world.rank}") if leads_node else None)
         world.hosts.on_first(lambda: (self._run / CONFIG_FILE).write(files[CONFIG_FILE]))
 
     def clock_vote(self) -> list[float]:

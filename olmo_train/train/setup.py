@@ -10,7 +10,7 @@ from olmo_train.errors import require
 from olmo_train.model.attention import attend, make_mask
 from olmo_train.parallel import hardware
 from olmo_train.parallel.world import World
-from olmo_train.train.estimate import Mode, check_batch_sizes, largest_micro_batch
+from olmo_train.train.estimate import Mode, check_batch_sizes, fit_to_memory
 
 # Compiling takes a CPU about a minute and saves it a sixth of its time: this much work repays that.
 _WORTH_COMPILING_FLOPS = 4e13
@@ -20,8 +20,15 @@ _WORTH_COMPILING_FLOPS = 4e13
 class Setup:
     dtype: torch.dtype
     compiled: bool
+    recompute: bool
     shards: int
     micro_batch_size: int
+
+    def __str__(self) -> str:
+        return (
+            f"{'bf16' if self.dtype == torch.bfloat16 else 'fp32'}, {'compiled' if self.compiled else 'not compiled'}, "
+            f"micro-batches of at most {self.micro_batch_size}{', recomputing blocks' * self.recompute}"
+        )
 
 
 def choose_setup(config: RunConfig, world: World, total_tokens: int) -> Setup:
@@ -36,26 +43,18 @@ def choose_setup(config: RunConfig, world: World, total_tokens: int) -> Setup:
     )
     native_bf16, has_compiler, memory = map(min, zip(*world.hosts.gather(facts), strict=True))
     bf16 = native_bf16 if train.precision == "auto" else train.precision == "bf16"
-    require(
-        has_compiler or train.compile is not True, "train.compile needs a C++ compiler, and none is on PATH"
-    )
-    repays = (
-        device.type == "cuda"
-        or total_tokens * model.flops_per_token(config.data.seq_len) > _WORTH_COMPILING_FLOPS
-    )
+    require(has_compiler or train.compile is not True, "train.compile needs a C++ compiler, and none is on PATH")
+    repays = device.type == "cuda" or total_tokens * model.flops_per_token(config.data.seq_len) > _WORTH_COMPILING_FLOPS
     compiled = has_compiler and repays if train.compile == "auto" else train.compile
     narrowed = config.data.document_masking or (model.sliding_window or model.context) < config.data.seq_len
     require(
-        not (narrowed and device.type == "cuda")
-        or (compiled and not model.attention_dropout and model.head_dim >= 16),
+        not (narrowed and device.type == "cuda") or (compiled and not model.attention_dropout and model.head_dim >= 16),
         "on a GPU, document masking and sliding windows use the flex kernel, which needs train.compile, "
         "no model.attention_dropout, and heads of at least 16",
     )
-    micro = train.micro_batch_size
-    if micro == "auto":
-        mode = Mode(device.type, bool(bf16), bool(compiled), shards)
-        micro = largest_micro_batch(config, train.global_batch_size // world.size, mode, memory)
-    return Setup(torch.bfloat16 if bf16 else torch.float32, bool(compiled), shards, micro)
+    mode = Mode(device.type, bool(bf16), bool(compiled), shards)
+    micro, mode = fit_to_memory(config, train.global_batch_size // world.size, mode, memory)
+    return Setup(torch.bfloat16 if bf16 else torch.float32, mode.compiled, mode.recompute, shards, micro)
 
 
 def check_attention(config: RunConfig, dtype: torch.dtype, device: torch.device) -> None:
@@ -86,17 +85,14 @@ def check_attention(config: RunConfig, dtype: torch.dtype, device: torch.device)
     upstream[:, :, n:] = 0
     for window in {model.sliding_window if model.slides(layer) else None for layer in range(model.n_layers)}:
         with sdpa_kernel(SDPBackend.MATH):
-            mask = make_mask(
-                tokens[:, :n], None if documents is None else documents[:, :n], window, sparse=False
-            )
+            mask = make_mask(tokens[:, :n], None if documents is None else documents[:, :n], window, sparse=False)
             expected = run(attend, mask, *map(part, (q, k, v, upstream)))
         # Training on a GPU takes the sparse mask, and evaluation the dense one.
         for sparse in {False, device.type == "cuda" and mask is not None}:
             kernel = torch.compile(attend, dynamic=False) if sparse else attend
             results = run(kernel, make_mask(tokens, documents, window, sparse), q, k, v, upstream)
             errors = [
-                float((part(got) - want).norm() / want.norm())
-                for got, want in zip(results, expected, strict=True)
+                float((part(got) - want).norm() / want.norm()) for got, want in zip(results, expected, strict=True)
             ]
             require(
                 all(error < (3e-2 if dtype == torch.bfloat16 else 2e-3) for error in errors),

@@ -5,6 +5,7 @@ import queue
 import threading
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -95,7 +96,7 @@ class Wandb:
         if not wandb_has_key():
             warn("W&B has no key, so it logs offline; `wandb sync` can upload that later")
         self._run = wandb.init(
-            **vars(config.log.wandb) | {"name": config.log.wandb.name or config.run_name},
+            **vars(replace(config.log.wandb, name=config.log.wandb.name or config.run_name)),
             id=(run / WANDB_ID_FILE).read().decode().strip(),
             resume="allow",
             config=config.to_dict(),
@@ -103,9 +104,7 @@ class Wandb:
             dir=os.environ.get("WANDB_DIR", _local_folder(config)),
             mode=None if wandb_has_key() else "offline",  # With no key, it would prompt.
             # The command line, which it would record with the machine's details, may hold a secret.
-            settings=wandb.Settings(
-                console="off", quiet=True, x_disable_meta=True, x_disable_machine_info=True
-            ),
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True, x_disable_machine_info=True),
         )
         # W&B drops a row whose own step is not the highest yet, so ours is a field, and replays are kept.
         self._run.define_metric("*", step_metric="step")

@@ -70,10 +70,7 @@ class Starter:
         if self.config.load_path:
             return use_weights(self.config.load_path, self._begin_from, self.hosts)
         olmos = [name for name in self.hosts.on_first(self.run.children) if UNSHARDED.fullmatch(name)]
-        require(
-            not olmos,
-            f"{self.run} holds OLMo's checkpoints; name one as load_path, or use another save_folder",
-        )
+        require(not olmos, f"{self.run} holds OLMo's checkpoints; name one as load_path, or use another save_folder")
         return Start(tokenizer=self.tokenizer)
 
     def _restore(self, weights: Weights, with_optimizer: bool) -> None:
@@ -91,9 +88,7 @@ class Starter:
         checkpoint, config = open_checkpoint(folder, self.hosts), self.config
         saved = checkpoint.manifest
         if folder.name != f"step{saved.progress.step}":
-            raise UserError(
-                f"{folder} holds step {saved.progress.step}; to start from it, use it as load_path"
-            )
+            raise UserError(f"{folder} holds step {saved.progress.step}; to start from it, use it as load_path")
         was, now = (
             {"seed": seed, "model": model.architecture() | model.reach(), "optim.name": optimizer}
             for seed, model, optimizer in [
@@ -124,7 +119,7 @@ class Starter:
         with_optimizer = config.load_optimizer and weights.optimizer is not None
         require(
             not with_optimizer or weights.optimizer == config.optim.name,
-            f"{weights.name} holds the state of {weights.optimizer}, not {config.optim.name}; set load_optimizer: false",
+            f"{weights.name} holds {weights.optimizer} state, not {config.optim.name}; set load_optimizer: false",
         )
         start = Start(weights.name, tokenizer=self.tokenizer or tokenizer)
         anew = "To start a new stage from step 0, set load_progress: false"
@@ -138,8 +133,6 @@ class Starter:
             require(follows, f"the data position in {weights.name} needs data.order: olmo. {anew}")
         plan, step = Plan(config, self.stream.epoch_size, start.progress), start.progress.step
         has_steps_left = not step or (step < plan.final_step and step <= plan.last_step)
-        require(
-            has_steps_left, f"{weights.name} is at step {step}, and this run ends at {plan.last_step}. {anew}"
-        )
+        require(has_steps_left, f"{weights.name} is at step {step}, and this run ends at {plan.last_step}. {anew}")
         self._restore(weights, with_optimizer)
         return replace(start, progress=replace(start.progress, origin=start.progress.step))

@@ -81,9 +81,7 @@ class TrainStep:
         }
         if self.config.log.layer_norms:
             sums["weight_squares"] = self._squares([local(p) for p in self.optimizer.parameters.values()])
-        sums = self._sum_over_ranks(
-            sums | {name: self._to_device(np.array(v, float)) for name, v in votes.items()}
-        )
+        sums = self._sum_over_ranks(sums | {name: self._to_device(np.array(v, float)) for name, v in votes.items()})
 
         grad_norm = sums["grad_squares"].sum().sqrt()
         skip = self.guard.is_bad(sums["loss"].sum(), grad_norm)
@@ -126,9 +124,7 @@ class TrainStep:
     def _squares(self, shards: list[Tensor]) -> Tensor:
         """This rank's part of each tensor's squared norm. Replicas hold the same rows, and share them."""
         if self.world.device.type == "cpu":  # By rows: over a whole large tensor, an fp32 sum drifts.
-            squares = torch.stack(
-                [torch.linalg.vector_norm(shard, dim=-1).double().square().sum() for shard in shards]
-            )
+            squares = torch.stack([torch.linalg.vector_norm(shard, dim=-1).double().square().sum() for shard in shards])
         else:
             squares = torch.stack(torch._foreach_norm(shards)).double().square()
         return squares * (self.setup.shards / self.world.size)
@@ -142,9 +138,7 @@ class TrainStep:
     def _to_device(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return (
-            tensor.pin_memory().to(self.world.device, non_blocking=True)
-            if self.world.device.type == "cuda"
-            else tensor
+            tensor.pin_memory().to(self.world.device, non_blocking=True) if self.world.device.type == "cuda" else tensor
         )
 
     def _seed_dropout(self, progress: Progress) -> None:

@@ -31,9 +31,7 @@ class StopRequests:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def _poll(self) -> None:
-        while not self._file_found and not self._closed.wait(
-            0.5 if isinstance(self._file, LocalLocation) else 5
-        ):
+        while not self._file_found and not self._closed.wait(0.5 if isinstance(self._file, LocalLocation) else 5):
             with suppress(StorageError):
                 self._file_found = self._file.exists()
 

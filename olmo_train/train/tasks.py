@@ -27,16 +27,10 @@ def _parse_item(line: str) -> tuple[str, list[str], int]:
     record = json.loads(line)
     if not isinstance(record, dict):
         raise ValueError("it is not a JSON object")
-    context, choices, label = (
-        next((record[name] for name in names if name in record), None) for names in _FIELDS
-    )
+    context, choices, label = (next((record[name] for name in names if name in record), None) for names in _FIELDS)
     if not isinstance(context, str):
         raise ValueError('it has no text in "context"')
-    if (
-        not isinstance(choices, list)
-        or len(choices) < 2
-        or not all(isinstance(c, str) and c for c in choices)
-    ):
+    if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(c, str) and c for c in choices):
         raise ValueError('"choices" must be a list of two or more texts')
     if type(label) is not int or label not in range(len(choices)):
         raise ValueError(f'"label" must be the number of the right choice, from 0 to {len(choices) - 1}')
@@ -58,17 +52,12 @@ class ChoiceTask:
                 context.encode(), "".join(choices).encode()
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{file}, line {number}: {error}") from None
-            before, *wholes = tokenizer.encode(
-                [context.rstrip(), *(f"{context} {choice}" for choice in choices)]
-            )
+            before, *wholes = tokenizer.encode([context.rstrip(), *(f"{context} {choice}" for choice in choices)])
             for whole in wholes:
                 tokens = np.concatenate([before if len(before) else [tokenizer.eos_id], whole[len(before) :]])
                 n_scored = len(whole) - len(before)
                 fits = 0 < n_scored <= context_length
-                require(
-                    fits,
-                    f"{file}, line {number}: a choice has {n_scored} tokens; the context is {context_length}",
-                )
+                require(fits, f"{file}, line {number}: a choice has {n_scored} tokens; the context is {context_length}")
                 self._requests.append((tokens[-context_length - 1 :].astype(np.int64), n_scored))
             self._items.append(([len(choice) for choice in choices], answer))
         require(self._items, f"{file} holds no items")
@@ -96,9 +85,7 @@ class ChoiceTask:
 
 class DownstreamTask:
     def __init__(self, label: str, tokenizer: Tokenizer, context_length: int) -> None:
-        require(
-            find_spec("olmo_eval"), f"the downstream task {label} needs the extra: pip install '.[olmo-eval]'"
-        )
+        require(find_spec("olmo_eval"), f"the downstream task {label} needs the extra: pip install '.[olmo-eval]'")
         import olmo_eval
 
         nearest = get_close_matches(label, olmo_eval.list_tasks(), n=1, cutoff=0)[0]
@@ -129,9 +116,7 @@ class DownstreamTask:
             batch = {key: value.to(device) for key, value in batch.items()}
             inputs = ["input_ids", "dc_input_ids"] if task.metric_type == "pmi_dc" else ["input_ids"]
             metric = ICLMetric(task.metric_type)
-            metric.update(
-                batch, *(scorer.model(batch[key][:, : self._context_length]).float() for key in inputs)
-            )
+            metric.update(batch, *(scorer.model(batch[key][:, : self._context_length]).float() for key in inputs))
             return [{state: getattr(metric, state) for state in states}] + [{}] * (len(numbers) - 1)
 
         for records in scorer.map(len(task), score):

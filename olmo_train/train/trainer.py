@@ -54,7 +54,7 @@ class Trainer:
             world.device,
             dtype=setup.dtype,
             compiled=setup.compiled,
-            recompute=config.train.activation_checkpointing,
+            recompute=setup.recompute,
             reshard=config.parallel.reshard,
         )
         self.optimizer = Optimizer(config.optim, self.model.named_parameters(), setup.dtype)
@@ -111,17 +111,13 @@ class Trainer:
         with ledger.spending_on("data"):
             if self._loader is None:
                 steps = self.plan.batches(self.progress)
-                self._loader = Loader(
-                    self.stream, (rank_share(s, self.world.rank, self.world.size) for s in steps)
-                )
+                self._loader = Loader(self.stream, (rank_share(s, self.world.rank, self.world.size) for s in steps))
             batch = next(self._loader)
         self.progress = self.plan.advance(self.progress)
         self._is_saved = False
         votes = (votes or {}) | {"own_seconds": self._monitor.own_seconds()}
         with self._monitor.profiling(step):
-            return self._step(
-                batch, self.progress, self.plan.learning_rate(step), self.plan.max_grad_norm(step), votes
-            )
+            return self._step(batch, self.progress, self.plan.learning_rate(step), self.plan.max_grad_norm(step), votes)
 
     def evaluate(self) -> Row:
         """Runs the config's evaluators. Every rank must call it, and every rank gets the result."""
@@ -134,13 +130,9 @@ class Trainer:
         self._monitor.observe(outcome, numbers)
         self._guard.count(outcome.progress, bool(numbers["skipped"][0]))
         if numbers["skipped"][0]:
-            warn(
-                f"skipped step {step}: loss {numbers['loss'][0]:.4g}, gradient norm {numbers['grad_norm'][0]:.4g}"
-            )
+            warn(f"skipped step {step}: loss {numbers['loss'][0]:.4g}, gradient norm {numbers['grad_norm'][0]:.4g}")
         if not self._stop_reason:
-            self._stop_reason = next(
-                (why for why, n in zip(REASONS, numbers["stop"], strict=True) if n), None
-            )
+            self._stop_reason = next((why for why, n in zip(REASONS, numbers["stop"], strict=True) if n), None)
         self._save_asked |= bool(numbers["save"][0])
         evaluates = is_pause and self._evaluates() and not self._guard.tripped_at
         is_first, is_last = step == outcome.progress.origin + 1, is_pause and self._ends()
@@ -156,9 +148,7 @@ class Trainer:
 
     def _evaluates(self) -> bool:
         step, every = self.progress.step, self.config.eval.every
-        return bool(self._evaluators) and (
-            step == self.plan.last_step or (every is not None and step % every == 0)
-        )
+        return bool(self._evaluators) and (step == self.plan.last_step or (every is not None and step % every == 0))
 
     def _pauses(self) -> bool:
         return self._saves() or self._evaluates() or self._guard.tripped_at is not None
@@ -179,9 +169,7 @@ class Trainer:
         # If that step's save failed, an earlier one and a replay lead to the same weights.
         start = self._starter.resume(up_to=record.to_step)
         if start is None:
-            require(
-                record.to_step == tripped_at.origin, f"cannot roll back: step {record.to_step} is not saved"
-            )
+            require(record.to_step == tripped_at.origin, f"cannot roll back: step {record.to_step} is not saved")
             materialise(self.model)
             self.optimizer.reset()
             start = self._starter.begin()
@@ -234,8 +222,7 @@ class Trainer:
         say(
             f"{config.run_name}: {config.model.n_parameters:,} parameters, {plan.steps:,} steps, {tokens:,} tokens\n"
             f"{world.size} × {hardware.device_name(world.device)}, {config.parallel.strategy}, "
-            f"{'bf16' if setup.dtype == torch.bfloat16 else 'fp32'}, {'compiled' if setup.compiled else 'not compiled'}, "
-            f"micro-batches of at most {setup.micro_batch_size}"
+            f"{setup}"
         )
         for name, passes in self.stream.passes(tokens // config.data.seq_len).items():
             say(f"Source {name}: {passes:.3g} passes")

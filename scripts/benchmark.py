@@ -1,0 +1,39 @@
+"""Measures olmo_train, beside its peers where it has any. docs/performance.md gives the methods."""
+
+import argparse
+import json
+from importlib import import_module
+
+SUITES = {
+    "step": "a training step, against OLMo-core and transformers (the default)",
+    "shakespeare": "seconds to a held-out loss of 1.88, against nanoGPT's CPU recipe",
+    "startup": "seconds to the first step, with a cold and a warm compile cache",
+    "checkpoint": "the pause and the memory of a save, against torch.distributed.checkpoint",
+    "data": "start-up on 4T tokens, the loader's rate, and prepare against bare tokenizers",
+    "generate": "greedy decoding of SmolLM2-135M, against transformers",
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:13}{what}" for name, what in SUITES.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", nargs="?", choices=SUITES)
+    parser.add_argument("--json", action="store_true", help="print only a list of rows on stdout")
+    parser.add_argument("--rounds", type=int, default=5, help="interleaved rounds (default 5)")
+    parser.add_argument("--shape", action="append", choices=["body", "head", "1b"], help="step: only these shapes")
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto", help="step: default auto")
+    parser.add_argument("--shakespeare", metavar="TEXT", help="run the shakespeare suite on this file")
+    parser.add_argument("--s3", metavar="URL", help="checkpoint, data: also use a new folder under this s3:// prefix")
+    args = parser.parse_args()
+    suite = args.suite or ("shakespeare" if args.shakespeare else "step")
+    if (suite == "shakespeare") != bool(args.shakespeare):
+        parser.error("the shakespeare suite, and no other, takes --shakespeare TEXT")
+    rows = import_module(f"benchmarks.{suite}").run(args)
+    if args.json:
+        print(json.dumps(rows))
+    else:
+        import_module("benchmarks.measure").print_rows(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+"""Our training step against each peer's model: one architecture, batch, optimizer and precision."""
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import measure
+from olmo_train import RunConfig, Trainer
+from olmo_train.interop.hf_config import to_hf
+from olmo_train.parallel import hardware
+from olmo_train.parallel.cards import peak_flops
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WARM_UP_STEPS = 2
+ROUND_SECONDS = 2.0
+OURS = "olmo_train"
+Step = Callable[[], object]
+
+
+class Shape(NamedTuple):
+    d_model: int
+    n_layers: int
+    n_heads: int
+    d_ff: int
+    vocab_size: int
+    batch: int
+    seq_len: int
+
+
+SHAPES = {
+    "body": Shape(512, 8, 8, 1408, 8192, 4, 512),
+    "head": Shape(256, 4, 4, 1024, 50304, 8, 512),
+    "1b": Shape(2048, 16, 16, 8192, 100352, 4, 4096),
+}
+
+
+def config_tree(shape: Shape, folder: str, precision: str = "auto") -> dict[str, Any]:
+    """Defaults throughout, for a run that is long enough for `compile: auto`. The peers have no z-loss."""
+    measure.write_random_tokens(Path(folder, "tokens.npy"), 1 << 20, shape.vocab_size)
+    return {
+        "save_folder": f"{folder}/run",
+        "model": {key: getattr(shape, key) for key in Shape._fields[:5]},
+        "data": {"paths": [f"{folder}/tokens.npy"], "seq_len": shape.seq_len},
+        "train": {"duration": 100_000, "global_batch_size": shape.batch, "precision": precision},
+    }
+
+
+def _plain_loop(config: RunConfig, model: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> Step:
+    assert sum(p.numel() for p in model.parameters()) == config.model.n_parameters
+    optim, size = config.optim, (config.train.global_batch_size, config.data.seq_len)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), optim.lr, tuple(optim.betas), optim.eps, optim.weight_decay, fused=True
+    )
+
+    def step() -> None:
+        tokens = torch.randint(config.model.vocab_size, size, device=DEVICE)
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=config.train.precision == "bf16"):
+            loss = loss_of(tokens)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), optim.max_grad_norm, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _transformers(config: RunConfig, variant: str) -> Step:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    theirs = AutoConfig.for_model(**to_hf(config.model, None, "float32"), use_cache=False)
+    model = AutoModelForCausalLM.from_config(theirs, attn_implementation="sdpa").to(DEVICE).train()
+    forward = torch.compile(model, dynamic=False) if "compiled" in variant else model
+    return _plain_loop(config, model, lambda tokens: forward(tokens, labels=tokens).loss)
+
+
+def _olmo_core(config: RunConfig, variant: str) -> Step:
+    from olmo_core.nn.feed_forward import FeedForwardConfig
+    from olmo_core.nn.lm_head import LMLossImplementation
+    from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
+
+    ours = config.model
+    theirs = TransformerConfig.llama_like(
+        **{key: getattr(ours, key) for key in ("d_model", "vocab_size", "n_layers", "n_heads")},
+        block_name=TransformerBlockType.reordered_norm,
+        qk_norm=True,
+        layer_norm_eps=ours.norm_eps,
+        feed_forward=FeedForwardConfig(hidden_size=ours.ff_width, bias=False),
+    )
+    if "fused loss" in variant:
+        theirs.lm_head.loss_implementation = LMLossImplementation.fused_linear
+    model = theirs.build(init_device="meta")
+    if "compiled" in variant:
+        model.apply_compile()
+    model.init_weights(max_seq_len=config.data.seq_len, device=DEVICE)
+
+    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+        labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
+        return model(tokens, labels=labels, return_logits=False).loss
+
+    return _plain_loop(config, model.train(), loss_of)
+
+
+_step: Step
+
+
+def _start(name: str, tree: dict[str, Any]) -> None:
+    global _step
+    config = RunConfig.from_dict(tree)
+    peer = _transformers if name.startswith("transformers") else _olmo_core
+    _step = Trainer(config).train_step if name == OURS else peer(config, name)
+    for _ in range(WARM_UP_STEPS):
+        _step()
+    measure.forget_peak()
+
+
+def _time_round() -> tuple[float, int]:
+    """Seconds a step, and the peak memory since the warm-up."""
+    began, steps = hardware.Mark(DEVICE), 0
+    deadline = time.perf_counter() + ROUND_SECONDS
+    while steps < 2 or time.perf_counter() < deadline:
+        _step()
+        steps += 1
+    (ended := hardware.Mark(DEVICE)).wait()
+    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else measure.resident_bytes()
+    return ended.seconds_since(began) / steps, peak
+
+
+def _race(names: list[str], tree: dict[str, Any], rounds: int) -> dict[str, list[tuple[float, int]]]:
+    results: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
+    with ExitStack() as stack:
+        processes = {}
+        for number in range(rounds):
+            for name in list(results):
+                print(f"round {number + 1}: {name}", file=sys.stderr)
+                try:
+                    if name not in processes:
+                        processes[name] = stack.enter_context(measure.new_process())
+                        processes[name].submit(_start, name, tree).result()
+                    results[name].append(processes[name].submit(_time_round).result())
+                except torch.OutOfMemoryError:
+                    print(f"{name} does not fit in memory", file=sys.stderr)
+                    del results[name]
+                if DEVICE.type == "cuda":  # The card has room for one at a time.
+                    processes.pop(name).shutdown()
+    return results
+
+
+def _compare(name: str, precision: str, rounds: int) -> measure.Row:
+    names = [OURS, *(f"{peer}, {mode}" for peer in ("olmo-core", "transformers") for mode in ("eager", "compiled"))]
+    if DEVICE.type == "cuda" and find_spec("liger_kernel"):  # A Triton kernel.
+        names.append("olmo-core, compiled, fused loss")
+    shape, peak = SHAPES[name], peak_flops(hardware.device_name(DEVICE))
+    with TemporaryDirectory() as folder:
+        tree = config_tree(shape, folder, precision)
+        results = _race(names, tree, rounds)
+    flops = RunConfig.from_dict(tree).model.flops_per_token(shape.seq_len)
+    rates = {name: [shape.batch * shape.seq_len / seconds for seconds, _ in rows] for name, rows in results.items()}
+    rows = {name: {"name": name} | measure.spread("tokens_per_second", rates[name]) for name in rates}
+    for contender, row in rows.items():
+        achieved = row["tokens_per_second"] * flops
+        row |= {"tflops": achieved / 1e12, "mfu": peak and achieved / peak}
+        row["peak_memory_gb"] = max(size for _, size in results[contender]) / 1e9
+    fastest = max(rows.keys() - {OURS}, key=lambda peer: rows[peer]["tokens_per_second"])
+    return {
+        "shape": name,
+        "precision": precision,
+        "speedup": measure.median_ratio(rates[OURS], rates[fastest]),
+        "memory_ratio": rows[OURS]["peak_memory_gb"] / rows[fastest]["peak_memory_gb"],
+        "fastest_peer": fastest,
+        "contenders": list(rows.values()),
+    }
+
+
+def run(args: Namespace) -> list[measure.Row]:
+    native = "bf16" if hardware.has_native_bf16(DEVICE) else "fp32"
+    shapes = args.shape or (["1b"] if DEVICE.type == "cuda" else ["body", "head"])
+    return [_compare(name, native if args.precision == "auto" else args.precision, args.rounds) for name in shapes]
