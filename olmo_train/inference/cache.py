@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from olmo_train.model.cpu_kernels import linear
 from olmo_train.model.transformer import Transformer
 
 
@@ -39,6 +40,6 @@ class CachedDecoder(nn.Module):
 
         def head(hidden: Tensor, weight: Tensor) -> Tensor:
             chosen = hidden[:, -1] if last is None else hidden[torch.arange(len(last)), last.to(hidden.device)]
-            return nn.functional.linear(chosen, weight)
+            return linear(chosen, weight)
 
         return self.model(tokens, caches=list(self.caches), positions=positions, head=head)

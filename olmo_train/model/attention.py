@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from olmo_train.model.config import ModelConfig
-from olmo_train.model.layers import Linear, Norm
+from olmo_train.model.cpu_kernels import causal_attention
+from olmo_train.model.layers import Linear, Norm, recomputed
 from olmo_train.model.rope import rotate
 
 Mask = Tensor | BlockMask | None  # None is plain causal attention, which has the fastest kernels
@@ -68,9 +69,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float = 0.0) ->
     groups = q.shape[1] // k.shape[1]
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=groups > 1)  # type: ignore[return-value]
-    if groups > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
-        # Flash takes neither, and with grouped heads the only other kernel stores every score.
+    is_fp32 = q.dtype == torch.float32
+    banded = q.is_cpu and q.requires_grad and mask is None and not dropout and (not is_fp32 or q.shape[2] >= 256)
+    # Flash takes no mask and no fp32, and with grouped heads the only other GPU kernel stores every score.
+    if groups > 1 and (banded or (q.is_cuda and (mask is not None or is_fp32))):
         k, v, groups = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1), 1
+    if banded:
+        return causal_attention(q, k, v)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
 
 
@@ -89,15 +94,18 @@ class Attention(nn.Module):
         self, x: Tensor, rope: Tensor, mask: Mask, cache: LayerCache | None, positions: Tensor | None
     ) -> Tensor:
         """x: (batch, seq, d_model)."""
-        q, k, v = self.q(x), self.k(x), self.v(x)
+        q, k, v = recomputed(self._to_heads, self.q(x), self.k(x), self.v(x), rope)
+        if cache is not None and positions is not None:
+            k, v = cache.update(positions, k, v)
+        heads = attend(q, k, v, mask, self.dropout if self.training else 0.0)
+        return self.out(heads.transpose(1, 2).flatten(2))
+
+    def _to_heads(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor) -> tuple[Tensor, ...]:
+        """From the projections to (batch, heads, seq, head_dim)."""
         if self.clip is not None:
             q, k, v = (t.clamp(-self.clip, self.clip) for t in (q, k, v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
         q, k = rotate(q, rope, self.interleaved), rotate(k, rope, self.interleaved)
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        if cache is not None and positions is not None:
-            k, v = cache.update(positions, k, v)
-        heads = attend(q, k, v, mask, self.dropout if self.training else 0.0)
-        return self.out(heads.transpose(1, 2).flatten(2))
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

@@ -1,10 +1,22 @@
 """The layers that own parameters. None initialises itself: the root module does that, once."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from olmo_train.model.config import ModelConfig
+from olmo_train.model.cpu_kernels import linear
+
+
+def recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    """For elementwise work. Compiled, its result is not kept: redoing it fuses into the backward kernel."""
+    if torch.compiler.is_compiling() and torch.is_grad_enabled():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
 
 
 class Linear(nn.Linear):
@@ -13,6 +25,15 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         pass
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)
+
+
+class Head(Linear):
+    def forward(self, x: Tensor, apply: Callable[[Tensor, Tensor], Any] = linear) -> Any:
+        """`apply` runs in here, where a sharded weight is whole."""
+        return apply(x, self.weight)
 
 
 class Embedding(nn.Embedding):
@@ -39,4 +60,4 @@ class SwiGLU(nn.Module):
         self.down = Linear(config.ff_width, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+        return self.down(recomputed(lambda gate, up: F.silu(gate) * up, self.gate(x), self.up(x)))

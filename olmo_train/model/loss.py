@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from olmo_train.model.config import chunk_tokens
+from olmo_train.model.cpu_kernels import linear
 
 IGNORED = -100
 
@@ -17,17 +18,15 @@ def next_tokens(tokens: Tensor) -> Tensor:
     return F.pad(tokens[:, 1:], (0, 1), value=IGNORED)
 
 
-def _score_in_place(logits: Tensor, targets: Tensor, scale: Tensor, z_weight: float) -> tuple[Tensor, Tensor]:
-    """Returns each token's cross-entropy and z-loss, and overwrites `logits` with the gradient of their
-    sum times `scale`."""
-    counted = targets != IGNORED
-    scores = logits.float()
-    log_z = scores.logsumexp(dim=-1)
-    cross_entropy = log_z - scores.gather(-1, targets.clamp(min=0)[:, None])[:, 0]
-    is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
-    softmax = (scores - log_z[:, None]).exp() * (1 + 2 * z_weight * log_z)[:, None]
-    logits.copy_(torch.where(is_target, softmax - 1, softmax) * (scale * counted)[:, None])
-    return cross_entropy * counted, z_weight * log_z.square() * counted
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites each row with exp(row - its peak). Returns the peaks and the sums, in fp32."""
+    peak = logits.amax(dim=-1, keepdim=True).float()
+    logits.copy_(logits.float().sub_(peak).exp_())
+    return peak, logits.sum(dim=-1, keepdim=True, dtype=torch.float32)
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    total += part
 
 
 class _LossWithGradient(torch.autograd.Function):
@@ -37,19 +36,11 @@ class _LossWithGradient(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor, loss: "ChunkedLoss"
     ) -> tuple[Tensor, Tensor]:
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        token_losses = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
-        buffer = hidden.new_empty((min(loss.chunk, len(hidden)), len(weight)))
-        for start in range(0, len(hidden), loss.chunk):
-            rows = slice(start, start + loss.chunk)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
-            token_losses[0, rows], token_losses[1, rows] = loss.score(logits, targets[rows], scale, loss.z_weight)
-            torch.mm(logits, weight, out=grad_hidden[rows])
-            if weight.dtype == torch.float32:
-                grad_weight.addmm_(logits.T, hidden[rows])
-            else:
-                grad_weight += logits.T @ hidden[rows]
-        ctx.gradients = grad_hidden, grad_weight.to(weight.dtype)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        pairs = zip(hidden.split(loss.chunk), targets[:, None].split(loss.chunk), strict=True)
+        losses, grad_hidden = zip(*(loss.of_chunk(*pair, weight, scale, grad_weight) for pair in pairs), strict=True)
+        token_losses = torch.cat(losses)
+        ctx.gradients = torch.cat(grad_hidden), grad_weight.to(weight.dtype)
         ctx.mark_non_differentiable(token_losses)
         return token_losses.sum() * scale, token_losses
 
@@ -63,9 +54,8 @@ class _LossWithGradient(torch.autograd.Function):
 class ChunkedLoss:
     def __init__(self, z_weight: float, chunk: int, compiled: bool) -> None:
         self.z_weight, self.chunk = z_weight, chunk
-        self.score: Callable[..., tuple[Tensor, Tensor]] = _score_in_place
-        if compiled:
-            self.score = torch.compile(_score_in_place, fullgraph=True, dynamic=False)
+        prepare: Callable[..., Any] = torch.compile(fullgraph=True, dynamic=False) if compiled else lambda f: f
+        self._exponentiate, self._add = prepare(_exponentiate), prepare(_add)
 
     def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """hidden: (batch, seq, d_model); targets: (batch, seq).
@@ -73,12 +63,34 @@ class ChunkedLoss:
         Returns the summed loss times `scale`, and the cross-entropy and z-loss of each sample, (2, batch).
         """
         loss, by_token = _LossWithGradient.apply(hidden.flatten(0, 1), weight, targets.flatten(), scale, self)
-        return loss, by_token.unflatten(1, targets.shape).sum(dim=-1, dtype=torch.float64)
+        return loss, by_token.T.unflatten(1, targets.shape).sum(dim=-1, dtype=torch.float64)
+
+    def of_chunk(
+        self, hidden: Tensor, targets: Tensor, weight: Tensor, scale: Tensor, grad_weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """hidden: (tokens, d_model); targets: (tokens, 1). Adds to `grad_weight`.
+
+        Returns each token's cross-entropy and z-loss, and the gradient of `hidden`.
+        """
+        counted = targets != IGNORED
+        places = torch.arange(len(targets), device=targets.device)[:, None], targets.clamp(min=0)
+        logits = linear(hidden, weight)
+        at_target = logits[places].float()
+        peak, total = self._exponentiate(logits)
+        log_z = peak + total.log()
+        # The logits' gradient is share × exponentials - onehot. `share` is one number a row, so it goes on the
+        # small side of each product, which saves a pass over the logits.
+        share = (1 + 2 * self.z_weight * log_z) / total
+        logits[places] = ((at_target - peak).exp() - 1 / share).to(logits.dtype)
+        factor = share * scale * counted
+        self._add(grad_weight, linear(logits.T, (hidden * factor).to(hidden.dtype).T))
+        losses = torch.cat([log_z - at_target, self.z_weight * log_z.square()], dim=1) * counted
+        return losses, (linear(logits, weight.T) * factor).to(hidden.dtype)
 
 
 def token_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """For evaluation: (batch, seq), with 0 where the target is IGNORED."""
     chunk = chunk_tokens(len(weight), weight.device.type)
     pairs = zip(hidden.flatten(0, 1).split(chunk), targets.flatten().split(chunk), strict=True)
-    losses = [F.cross_entropy(F.linear(h, weight).float(), t, reduction="none") for h, t in pairs]
+    losses = [F.cross_entropy(linear(h, weight).float(), t, reduction="none") for h, t in pairs]
     return torch.cat(losses).view_as(targets)

@@ -9,11 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from olmo_train.model.attention import Attention, LayerCache, Mask, dense_mask, make_mask
 from olmo_train.model.config import ModelConfig
+from olmo_train.model.cpu_kernels import linear
 from olmo_train.model.init import initialise
-from olmo_train.model.layers import Embedding, Linear, Norm, SwiGLU
+from olmo_train.model.layers import Embedding, Head, Norm, SwiGLU
 from olmo_train.model.rope import RopeTable
-
-Head = Callable[[Tensor, Tensor], Any]  # of the last hidden state and the head's weight
 
 
 class Block(nn.Module):
@@ -54,7 +53,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = Norm(config, config.d_model, config.norm_affine)
         # With tying there is no second parameter, so there is no tie that sharding could break.
-        self.head = None if config.tie_embeddings else Linear(config.d_model, config.n_logits)
+        self.head = None if config.tie_embeddings else Head(config.d_model, config.n_logits)
         table = (config.context, config.head_dim, config.rope.theta)
         self.rope = RopeTable(*table, config.rope.scaling)
         # A window never sees far, so sliding layers keep the unscaled frequencies, as in OLMo-3.
@@ -82,12 +81,12 @@ class Transformer(nn.Module):
         documents: Tensor | None = None,
         caches: Sequence[LayerCache] | None = None,
         positions: Tensor | None = None,
-        head: Head = F.linear,
+        head: Callable[[Tensor, Tensor], Any] = linear,
     ) -> Any:
         """tokens, documents, positions: (batch, seq). Returns logits, (batch, seq, embedding_size).
 
         `documents` keeps attention within equal ids. `caches` and `positions` go together. `head` replaces
-        the last product: it runs in here, where a sharded weight is whole.
+        the last product, of the hidden state and the head's weight.
         """
         config = self.config
         x = self.embedding(tokens)
@@ -105,7 +104,8 @@ class Transformer(nn.Module):
                 x = block(x, rope, mask, caches[layer], at)
         weight = (self.head or self.embedding).weight
         x = self.norm(x if self.norm.weight is None else x.to(self.norm.weight.device)).to(weight.device)
-        return head(x if config.logit_scale == 1 else x * config.logit_scale, weight)
+        x = x if config.logit_scale == 1 else x * config.logit_scale
+        return head(x, weight) if self.head is None else self.head(x, head)
 
     def _view(
         self,

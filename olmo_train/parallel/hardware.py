@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import resource
 import shutil
@@ -57,12 +58,12 @@ def tune(device: torch.device, deterministic: bool) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    elif sys.platform == "linux":
-        # glibc hands large blocks back to the kernel, and every step would fault them in again.
-        mmap_max, trim_threshold = -4, -1
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+    elif platform.libc_ver()[0] == "glibc":
+        # glibc hands large blocks back to the kernel, and every step would fault them in again. Its fast
+        # bins keep freed crumbs from merging with those blocks, which makes the heap grow.
+        mmap_max, trim_threshold, max_fast = -4, -1, 1
+        for option, value in {mmap_max: 0, trim_threshold: -1, max_fast: 0}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 class Mark:

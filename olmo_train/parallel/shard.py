@@ -45,6 +45,8 @@ def build_model(
         # The last block's backward comes next, so freeing its weights would gain nothing.
         is_last = layer == config.n_layers - 1
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and not is_last)
+    if model.head is not None:  # On its own, its gradient is reduced while the blocks' are computed.
+        fully_shard(model.head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     model.to_empty(device=device)
     materialise(model)

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from olmo_train.config import RunConfig
 from olmo_train.errors import require
-from olmo_train.model.attention import attend, make_mask
+from olmo_train.model.attention import attend, dense_mask, make_mask
 from olmo_train.parallel import hardware
 from olmo_train.parallel.world import World
 from olmo_train.train.estimate import Mode, check_batch_sizes, fit_to_memory
@@ -85,10 +85,10 @@ def check_attention(config: RunConfig, dtype: torch.dtype, device: torch.device)
     upstream[:, :, n:] = 0
     for window in {model.sliding_window if model.slides(layer) else None for layer in range(model.n_layers)}:
         with sdpa_kernel(SDPBackend.MATH):
-            mask = make_mask(tokens[:, :n], None if documents is None else documents[:, :n], window, sparse=False)
+            mask = dense_mask(torch.arange(n, device=device)[None], n, documents, window)
             expected = run(attend, mask, *map(part, (q, k, v, upstream)))
         # Training on a GPU takes the sparse mask, and evaluation the dense one.
-        for sparse in {False, device.type == "cuda" and mask is not None}:
+        for sparse in {False, device.type == "cuda" and (documents is not None or (window or seq) < seq)}:
             kernel = torch.compile(attend, dynamic=False) if sparse else attend
             results = run(kernel, make_mask(tokens, documents, window, sparse), q, k, v, upstream)
             errors = [
