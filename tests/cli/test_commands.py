@@ -1,0 +1,77 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from olmo_train.cli import COMMANDS
+
+
+def test_help_answers_without_the_heavy_imports():
+    program = f"""
+import contextlib, sys
+from olmo_train.cli import main
+for command in {COMMANDS}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert not {{"torch", "numpy", "boto3"}} & sys.modules.keys()
+"""
+    shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert all(f"usage: olmo-train {command}" in shown for command in COMMANDS)
+
+
+def test_a_local_run_starts_without_the_optional_imports(lab):
+    program = """
+import sys
+from olmo_train.cli import main
+main(sys.argv[1:])
+assert not {"boto3", "cached_path", "wandb", "transformers", "matplotlib"} & sys.modules.keys()
+"""
+    command = [sys.executable, "-c", program, "train", *lab.arguments("run")]
+    assert "step 12/12  loss" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optim.lrr=1", "did you mean optim.lr?"),
+        ("train.micro_batch_size=5", "must divide"),
+        ("data.paths=absent.npy", "absent.npy does not exist"),
+        ("data.dtype=null", "set data.dtype"),
+        ("data.paths=gs://bucket/a.npy", "gs:// is not supported"),
+        ("load_path=./absent", "absent does not exist"),
+        ("train.global_batch_size=71", "smaller than one batch"),
+        ("model.vocab_size=100", "a.npy: token"),
+        ("data.document_masking=true", "needs data.eos_token_id"),
+        ("eval.sets.held.paths=absent.npy", "absent.npy does not exist"),
+        ("nonsense", "not an override"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(lab, cli, override, message):
+    [line] = cli("train", *lab.arguments("run", override), code=2).err.splitlines()
+    assert message in line and not (lab.folder / "run").exists()
+
+
+def test_a_token_past_the_vocabulary_is_named_by_file_and_offset(lab, cli):
+    tokens = np.memmap(lab.folder / "tokens/a.npy", np.uint16, "r+")
+    tokens[1200] = 300
+    tokens.flush()
+    assert "a.npy: token 300 at offset 1200" in cli("train", *lab.arguments("run"), code=2).err
+
+
+def test_the_last_override_wins_however_it_is_written(lab, cli):
+    out = cli("check", *lab.arguments("run", "--train.duration=5"), "--offline", "train.duration=7", "--json").out
+    assert '"steps": 7' in out
+
+
+def test_inspect_shows_text_and_no_escape_codes(lab, cli):
+    (lab.folder / "a.txt").write_text("red \x1b[31m text " * 100)
+    cli("prepare", lab.folder / "a.txt", "--tokenizer=bytes", "--out", lab.folder / "text")
+    out = cli("inspect", *lab.arguments("run", f"data.paths={lab.folder}/text/*.npy"), "--step=1000000000").out
+    assert out.count("part-00000-000.npy, offset") == 12 and "red \\x1b[31m text" in out and "\x1b" not in out
+
+
+def test_the_demo(cli, tmp_path):
+    out = cli("demo", "--out", tmp_path, "train.duration=30", "train.compile=false", "model.n_layers=1").out
+    assert "The loss fell from 7." in out and "def __init__(self, " in out
+    assert (tmp_path / "report.html").exists() and (tmp_path / "step30/tokenizer.json").exists()

@@ -1,0 +1,161 @@
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+# Set before torch loads. One thread everywhere makes runs in different processes comparable to the bit.
+_ROOT, _SCRATCH = Path(__file__).parents[1], tempfile.TemporaryDirectory()
+for _key in [key for key in os.environ if key.startswith(("AWS_", "WANDB_"))]:
+    del os.environ[_key]
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join(map(str, [_ROOT, _ROOT / "scripts"])),
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_MAX_ATTEMPTS": "10",
+    "CACHED_PATH_CACHE_ROOT": _SCRATCH.name,
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # Every other test compares with results on a CPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_sessionfinish():
+    from tests.support.ranks import stop_all
+
+    stop_all()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from tests.support.lab import Lab
+
+    return Lab(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    from tests.support.lab import SHARED
+
+    if not SHARED.is_dir():
+        pytest.skip(f"the reference material in {SHARED} is absent")
+    return SHARED
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `olmo-train` in this process, and checks its exit code."""
+    from olmo_train.cli import main
+
+    def run(*arguments, code=0):
+        capfd.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            result = Result(0, *capfd.readouterr())
+        except SystemExit as stop:
+            result = Result(stop.code, *capfd.readouterr())
+        assert result.code == code, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    import requests
+
+    from tests.support.ranks import free_port
+
+    server, url = None, os.environ.get("TEST_S3_ENDPOINT")
+    if not url:
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    for _ in range(600):
+        with suppress(requests.ConnectionError):
+            if requests.get(url).status_code != 503:
+                break
+        time.sleep(0.1)
+    yield url
+    if server:
+        server.kill()
+
+
+class S3(NamedTuple):
+    url: str  # of a new bucket
+    bucket: str
+    client: object  # goes past the proxy
+    proxy: object
+
+
+@pytest.fixture(scope="session")
+def _s3_proxy(s3_server):
+    from benchmarks.proxy import Proxy
+
+    with Proxy(s3_server) as proxy:
+        os.environ["AWS_ENDPOINT_URL"] = proxy.url
+        yield proxy
+
+
+@pytest.fixture
+def s3(s3_server, _s3_proxy):
+    import boto3
+
+    client, bucket = boto3.client("s3", endpoint_url=s3_server), f"test-{uuid.uuid4().hex[:12]}"
+    client.create_bucket(Bucket=bucket)
+    yield S3(f"s3://{bucket}", bucket, client, _s3_proxy)
+    _s3_proxy.rule = lambda method, path: None
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """The same attempts, without the pauses between them."""
+    from olmo_train.storage.http import HttpLocation
+    from olmo_train.storage.s3 import S3Location
+
+    for retried in (S3Location._call, HttpLocation._get):
+        monkeypatch.setattr(retried.retry, "sleep", lambda seconds: None)
+    monkeypatch.setattr("olmo_train.checkpoint.saver.FIRST_PAUSE_SECONDS", 0.01)
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server for `tmp_path` that honours Range, behind a proxy. Yields the proxy."""
+    from threading import Thread
+
+    from werkzeug.serving import make_server
+    from werkzeug.utils import send_from_directory
+    from werkzeug.wrappers import Request
+
+    from benchmarks.proxy import Proxy
+
+    app = Request.application(lambda request: send_from_directory(tmp_path, request.path[1:], request.environ))
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    with Proxy(f"http://127.0.0.1:{server.port}") as proxy:
+        yield proxy
+    server.shutdown()

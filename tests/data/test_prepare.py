@@ -1,0 +1,189 @@
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tokenizers
+import zstandard
+from tokenizers import models, normalizers, pre_tokenizers, trainers
+
+from olmo_train.data import documents, prepare
+from olmo_train.storage import locate
+
+_chance = random.Random(0)
+WORDS = ["".join(_chance.choices("abcdeé模🙂", k=_chance.randint(1, 6))) for _ in range(300)] + ["\n", "\n\n", " ", "."]
+DOCUMENTS = [" ".join(_chance.choices(WORDS, k=_chance.randint(1, 200))) for _ in range(200)]
+JSONL = "".join(json.dumps({"id": "x", "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS).encode()
+BOM = b"\xef\xbb\xbf"
+
+
+def as_bytes(texts):
+    return [token for text in texts for token in (*text.encode(), 256)]
+
+
+def tokens_in(folder, dtype=np.uint16):
+    return [int(token) for file in (locate(folder) / "*.npy").glob() for token in np.frombuffer(file.read(), dtype)]
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    """Writes one input and prepares it into `out`."""
+
+    def run(name, content, *options, code=0):
+        (tmp_path / name).write_bytes(content)
+        return cli("prepare", tmp_path / name, "--tokenizer", "bytes", "--out", tmp_path / "out", *options, code=code)
+
+    return run
+
+
+def parquet(texts):
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), sink := pyarrow.BufferOutputStream(), row_group_size=64)
+    return sink.getvalue().to_pybytes()
+
+
+FORMS = {
+    "a.jsonl": JSONL,
+    "A.JSONL": BOM + JSONL.replace(b"\n", b"\r\n\r\n").rstrip(),
+    "a.json.gz": gzip.compress(JSONL[:999]) + gzip.compress(JSONL[999:]),
+    "A.JSONL.ZST": zstandard.compress(BOM + JSONL[:999]) + zstandard.compress(JSONL[999:]),
+    "a.Parquet": parquet(DOCUMENTS),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_of_records_gives_the_same_tokens(run, tmp_path, name):
+    assert "in 200 documents" in run(name, FORMS[name]).out
+    assert tokens_in(tmp_path / "out") == as_bytes(DOCUMENTS)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "A.TXT.GZ", "no-suffix"])
+def test_a_text_file_is_one_document_with_its_blank_lines(run, tmp_path, name):
+    text = "\n\n".join(DOCUMENTS * 2) + "<|endoftext|>\n"
+    saved = BOM + text.replace("\n", "\r\n").encode()
+    run(name, gzip.compress(saved) if "GZ" in name else saved)
+    assert tokens_in(tmp_path / "out") == as_bytes([text])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"", "empty"),
+        ("a.jsonl", b"\n\n", "empty"),
+        ("a.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", JSONL.decode().encode("utf-16"), "UTF-16"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3: it is not JSON"),
+        ("a.jsonl", b'{"content": "a"}', "line 1: it has no text in the field 'text'"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
+        ("a.jsonl", b'{"text": "' + b"a" * (2 << 20) + b'"}', "line 1: it is longer than the limit of 1 MiB"),
+        ("a.jsonl.gz", gzip.compress(JSONL)[:-100], "damaged"),
+        ("a.jsonl.zst", zstandard.compress(JSONL)[:-100], "damaged"),
+        ("a.parquet", parquet(["a", None]), "row 2"),
+        ("a.parquet", b"text", "not a readable Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_and_costs_no_earlier_output(run, tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(documents, "MAX_LINE_BYTES", 1 << 20)
+    error = run(name, content, code=2).err
+    assert name in error and message in error and not list(tmp_path.glob("out/*.npy"))
+    run("good.txt", b"good")
+    run(name, content, "--overwrite", code=2)
+    assert tokens_in(tmp_path / "out") == as_bytes(["good"])
+
+
+def test_bad_records_are_skipped_on_request(run, tmp_path):
+    result = run("a.jsonl", b'{"body": "a"}\n[\n{"body": 1}\n{"body": "b"}', "--text-field=body", "--skip-bad-records")
+    assert "line 2" in result.err and "Skipped 2" in result.out and tokens_in(tmp_path / "out") == as_bytes("ab")
+
+
+def test_output_from_other_input_is_replaced_only_on_request(run, tmp_path):
+    run("a.jsonl", JSONL, "--validation=0.2")
+    assert "--overwrite" in run("b.txt", b"b", code=2).err
+    run("b.txt", b"b", "--overwrite")
+    assert tokens_in(tmp_path / "out") == as_bytes("b") and not list(tmp_path.glob("out/validation/*.npy"))
+
+
+def test_validation_holds_whole_documents(run, tmp_path):
+    run("a.jsonl", JSONL, "--validation=0.2")
+    train, held = (tokens_in(tmp_path / folder) for folder in ("out", "out/validation"))
+    held_out = [bytes(part[:-1].tolist()).decode() for part in np.split(held, np.flatnonzero(np.equal(held, 256)) + 1)]
+    assert 20 < len(held_out) < 60 and train == as_bytes(text for text in DOCUMENTS if text not in held_out)
+
+
+def test_validation_of_a_single_text_is_its_tail(run, tmp_path):
+    text = "\n".join(DOCUMENTS * 3)
+    run("a.txt", text.encode(), "--validation=0.1")
+    assert tokens_in(tmp_path / "out") == as_bytes([text[: int(len(text) * 0.9)]])
+    assert tokens_in(tmp_path / "out/validation") == as_bytes([text[int(len(text) * 0.9) :]])
+
+
+def trained(kind):
+    engine = tokenizers.Tokenizer(models.BPE())
+    if kind == "sentencepiece":
+        engine.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        engine.pre_tokenizer = pre_tokenizers.Split("▁", "merged_with_next")
+    else:
+        engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=kind == "prefix space")
+    engine.train_from_iterator(DOCUMENTS, trainers.BpeTrainer(vocab_size=600, special_tokens=["</s>"]))
+    return engine
+
+
+@pytest.mark.parametrize("kind", ["byte level", "prefix space", "sentencepiece"])
+def test_a_long_text_in_pieces_gives_the_tokens_of_the_whole(run, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(documents, "PIECE_CHARS", 200)
+    engine, text = trained(kind), "\n".join(DOCUMENTS)
+    expected = [*engine.encode(text).ids, engine.token_to_id("</s>")]
+    engine.enable_truncation(8)
+    engine.save(str(tmp_path / "t.json"))
+    run("a.txt", text.encode(), "--tokenizer", tmp_path / "t.json")
+    assert tokens_in(tmp_path / "out") == expected
+
+
+def test_a_large_vocabulary_gets_uint32(run, tmp_path):
+    engine = tokenizers.Tokenizer(models.WordLevel({f"w{n}": n for n in range(70_000)}, "w0"))
+    engine.save(str(tmp_path / "t.json"))
+    assert "--eos-id" in run("a.txt", b"w69999", "--tokenizer", tmp_path / "t.json", code=2).err
+    run("a.txt", b"w69999", "--tokenizer", tmp_path / "t.json", "--eos-id=1")
+    assert tokens_in(tmp_path / "out", np.uint32) == [69_999, 1]
+
+
+def test_a_trained_tokenizer_gives_the_same_bytes_at_any_worker_count_and_reaches_the_checkpoint(lab, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(JSONL)
+    for workers in "13":
+        options = ["--tokenizer=bpe", "--vocab-size=500", "--workers", workers, "--out", tmp_path / workers]
+        subprocess.run([sys.executable, "-m", "olmo_train", "prepare", tmp_path / "a.jsonl", *options], check=True)
+    one, three = ({file.name: file.read_bytes() for file in (tmp_path / workers).iterdir()} for workers in "13")
+    assert one == three
+    run = lab.train("run", f"data.paths={tmp_path}/1/*.npy", "data.dtype=null", "model.vocab_size=500")
+    engine = tokenizers.Tokenizer.from_file(f"{run}/step12/tokenizer.json")
+    assert engine.decode(tokens_in(tmp_path / "1")) == "".join(DOCUMENTS) and engine.get_vocab_size() == 500
+
+
+def test_a_second_run_does_only_what_is_missing(cli, tmp_path, monkeypatch):
+    for name, size in {"PART_BYTES": 1, "BATCH_CHARS": 10_000, "SHARD_BATCHES": 2}.items():
+        monkeypatch.setattr(prepare, name, size)
+    (tmp_path / "in/deep").mkdir(parents=True)
+    for name in ("a.jsonl", "deep/b.jsonl"):
+        (tmp_path / "in" / name).write_bytes(JSONL)
+    command = ("prepare", tmp_path / "in", "--tokenizer=bytes", "--out", tmp_path / "in/out")
+    first, files = cli(*command).out, sorted(tmp_path.glob("in/out/*.npy"))
+    for file in files:
+        os.utime(file, (0, 0))
+    files[1].unlink()
+    files[-2].with_suffix(".npy.json").unlink()
+    assert cli(*command).out == first and tokens_in(tmp_path / "in/out") == as_bytes(DOCUMENTS * 2)
+    assert len(files) > 6 and [file for file in files if file.stat().st_mtime] == [files[1], files[-2]]
+
+
+def test_input_and_output_may_be_on_s3(cli, s3):
+    for name in ("A.JSONL.ZST", "a.Parquet"):
+        s3.client.put_object(Bucket=s3.bucket, Key=f"text/{name}", Body=FORMS[name])
+    cli("prepare", f"{s3.url}/text", "--tokenizer=bytes", "--out", f"{s3.url}/tokens")
+    assert tokens_in(f"{s3.url}/tokens") == as_bytes(DOCUMENTS * 2)

@@ -1,0 +1,114 @@
+"""Whole jobs, launched as users launch them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from olmo_train.parallel.launch import first_host
+from tests.support.lab import Lab, assert_identical
+from tests.support.ranks import ROOT, free_port, kill_tree, torchrun
+
+TRAIN, FAULTY = ROOT / "scripts/train.py", ROOT / "tests/support/faulty_train.py"
+PATIENT = ("--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout=600")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("undisturbed")).train("run", ranks=2)
+
+
+def finish(*jobs):
+    """Each job is a command, or a command and its environment. Returns the exit codes and all output."""
+    jobs = [job if isinstance(job, tuple) else (job, {}) for job in jobs]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen(command, env=os.environ | environment, **pipes) for command, environment in jobs]
+    try:
+        output = "".join(process.communicate(timeout=120)[0] for process in processes)
+    finally:
+        for process in processes:
+            kill_tree(process)
+    return [process.returncode for process in processes], output
+
+
+def test_two_agents_consume_exactly_the_global_batch(lab, undisturbed):
+    command = torchrun(1, "--nnodes=2", "-m", "olmo_train", "train", *lab.arguments("run"))
+    codes, output = finish(*([*command[:3], f"--node-rank={node}", *command[3:]] for node in range(2)))
+    assert codes == [0, 0], output
+    assert_identical(lab.run("run"), undisturbed)
+
+
+def srun(command):
+    slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(free_port())}
+    return [(command, slurm | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
+
+
+def test_srun(lab, undisturbed):
+    codes, output = finish(*srun([sys.executable, TRAIN, *lab.arguments("run")]))
+    assert codes == [0, 0], output
+    assert_identical(lab.run("run"), undisturbed)
+
+
+@pytest.mark.parametrize(("nodes", "first"), [("a", "a"), ("nid[001-004,009],x", "nid001"), ("r[1-2]n[03,5]", "r1n03")])
+def test_slurm_node_lists(nodes, first):
+    assert first_host(nodes) == first
+
+
+def test_a_mistake_is_printed_once_and_every_rank_exits_2(lab):
+    codes, output = finish(*srun([sys.executable, TRAIN, *lab.arguments("run", "train.global_batch_size=3")]))
+    assert codes == [2, 2] and output == "error: the 2 ranks must divide train.global_batch_size (3)\n"
+
+
+@pytest.mark.parametrize("fault", ["SIGTERM", "SIGUSR1 to the launcher", "SIGINT to the launcher"])
+def test_a_signal_saves_and_the_resume_is_exact(lab, undisturbed, fault):
+    codes, output = finish(torchrun(2, *PATIENT, FAULTY, fault, *lab.arguments("run")))
+    stopped_at = lab.run("run").steps[-1]
+    assert f"Stopped at step {stopped_at} by a signal" in output and 6 <= stopped_at <= 8, output
+    assert codes == [0] or "launcher" in fault
+    assert_identical(lab.train("run", ranks=2), undisturbed)
+
+
+def test_one_ranks_exception_ends_the_job_and_is_shown(lab):
+    codes, output = finish(torchrun(2, *PATIENT, FAULTY, "raise", *lab.arguments("run")))
+    assert codes == [1] and output.count("ZeroDivisionError: the fault on rank 1") == 1, output
+    assert "rank 0 failed" not in output
+
+
+def test_a_hung_rank_ends_the_job_with_its_stack(lab):
+    codes, output = finish(torchrun(2, *PATIENT, FAULTY, "hang", *lab.arguments("run", "parallel.timeout=8")))
+    assert codes == [1] and "Timeout (0:00:08)" in output and "in misbehave" in output, output
+
+
+def test_torchrun_restarts_a_killed_rank_and_the_run_goes_on(lab, undisturbed):
+    codes, output = finish(torchrun(2, "--max-restarts=1", FAULTY, "SIGKILL", *lab.arguments("run")))
+    assert codes == [0] and "Resuming from" in output, output
+    assert_identical(lab.run("run"), undisturbed)
+
+
+def test_the_time_limit_stops_all_ranks_on_one_step(lab, undisturbed):
+    assert lab.train("run", "train.time_limit_minutes=1e-9", ranks=2).steps == [2]
+    assert_identical(lab.train("run", ranks=2), undisturbed)
+
+
+def test_a_stop_file_stops_the_run_and_keeps_it_stopped(lab, capfd):
+    from threading import Timer
+
+    (lab.folder / "run").mkdir()
+    Timer(3, (lab.folder / "run/STOP").touch).start()
+    run = lab.train("run", "train.duration=1e6", "checkpoint.every=null")
+    assert run.steps == run.column("step")[-1:] and "by the STOP file" in capfd.readouterr().err
+    assert lab.train("run", "train.duration=1e6").steps == run.column("step")[-1:]
+    assert "delete it to go on" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("script", ["nvidia", "mi250x"])
+@pytest.mark.parametrize(("last_line", "requeues"), [("Stopped at step 7 by a signal", True), ("Done", False)])
+def test_the_slurm_scripts_requeue_a_run_that_a_signal_cut_short(tmp_path, script, last_line, requeues):
+    for name, body in {"srun": f'printf "<%s>" "$@"; echo; echo {last_line}', "scontrol": 'echo scontrol "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42", "USER": "someone"}
+    command = ["bash", f"scripts/slurm/{script}.sbatch", "my run.yaml", "run_name=$(id)"]
+    out = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True).stdout
+    assert "<scripts/train.py><my run.yaml><run_name=$(id)>" in out and ("scontrol requeue 42" in out) == requeues

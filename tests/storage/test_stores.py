@@ -1,0 +1,120 @@
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from olmo_train import UserError
+from olmo_train.storage import DeniedError, MissingError, StorageError, locate
+from olmo_train.storage import s3 as s3_module
+
+CONTENT = random.Random(0).randbytes(100_000)
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path):
+    return locate(request.getfixturevalue("s3").url if request.param == "s3" else tmp_path) / "a run+é 模型%20"
+
+
+def test_files_round_trip(folder):
+    assert folder.children() == {}
+    (folder / "x y+z.bin").write(CONTENT)
+    with (folder / "sub/streamed").create() as file:
+        file.write(CONTENT)
+    assert folder.children() == {"x y+z.bin": False, "sub": True}
+    assert (folder / "sub/streamed").read() == CONTENT
+    for start, length in [(0, 1), (5000, 70_000), (99_990, 100), (200_000, 4)]:
+        assert (folder / "x y+z.bin").read(start, length) == CONTENT[start : start + length]
+    folder.delete(["x y+z.bin", "never there"])
+    with pytest.raises(MissingError):
+        (folder / "x y+z.bin").read()
+
+
+def test_a_write_that_fails_leaves_the_old_file(folder):
+    (folder / "file").write(b"old")
+    with pytest.raises(KeyError), (folder / "file").create() as file:
+        file.write(b"new")
+        raise KeyError
+    assert (folder / "file").read() == b"old" and list(folder.children()) == ["file"]
+
+
+def test_globs(folder):
+    for name in ("b.npy", "a.npy", "a.npy.json", ".hidden.npy", "x/c.npy", "x/y/d.npy"):
+        (folder / name).write(b"")
+    assert [file.name for file in (folder / "*.npy").glob()] == ["a.npy", "b.npy"]
+    assert [file.name for file in (folder / "**/*.npy").glob()] == ["a.npy", "b.npy", "c.npy", "d.npy"]
+    with pytest.raises(UserError, match="no file matches"):
+        (folder / "*.bin").glob()
+
+
+def test_a_listing_passes_a_thousand_keys(s3):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: s3.client.put_object(Bucket=s3.bucket, Key=f"many/{i}"), range(1005)))
+    assert sorted(map(int, locate(f"{s3.url}/many").children())) == list(range(1005))
+
+
+def in_turn(*faults):
+    turns = itertools.cycle(faults)
+    return lambda method, path: next(turns)
+
+
+def test_a_large_file_goes_up_in_parts_through_faults(s3, monkeypatch, quick_retries):
+    monkeypatch.setattr(s3_module, "PART_BYTES", 5 << 20)
+    s3.proxy.rule = in_turn(503, None)
+    locate(f"{s3.url}/large").write(memoryview(CONTENT * 120))
+    stored = s3.client.get_object(Bucket=s3.bucket, Key="large")
+    assert stored["Body"].read() == CONTENT * 120 and stored["ETag"].endswith('-3"')
+
+
+def test_only_our_own_abandoned_uploads_are_discarded(s3):
+    for key in ("run/ours", "run/theirs", "run2/ours"):
+        s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
+    locate(f"{s3.url}/run").discard_unfinished(lambda name: name == "ours")
+    uploads = s3.client.list_multipart_uploads(Bucket=s3.bucket)["Uploads"]
+    assert {upload["Key"] for upload in uploads} == {"run/theirs", "run2/ours"}
+
+
+@pytest.fixture(params=["s3", "http"])
+def remote(request, tmp_path, quick_retries):
+    """A remote file, and the proxy in front of it."""
+    if request.param == "http":
+        (tmp_path / "file").write_bytes(CONTENT)
+        proxy = request.getfixturevalue("web")
+        return locate(f"{proxy.url}/file"), proxy
+    s3 = request.getfixturevalue("s3")
+    s3.client.put_object(Bucket=s3.bucket, Key="file", Body=CONTENT)
+    return locate(f"{s3.url}/file"), s3.proxy
+
+
+def test_passing_faults_are_retried(remote, monkeypatch):
+    file, proxy = remote
+    monkeypatch.setenv("OLMO_TRAIN_TIMEOUT", "1")
+    monkeypatch.setattr(s3_module, "_client", s3_module._client.__wrapped__)
+    proxy.rule = in_turn(503, "cut", 500, "stall", None)
+    assert file.read(10, 5000) == CONTENT[10:5010]
+    proxy.rule = in_turn("cut", 429, None)
+    assert file.read() == CONTENT
+
+
+@pytest.mark.parametrize("fault", [503, "cut", 403, "ignore range"])
+def test_a_lasting_fault_is_an_error_with_the_url(remote, fault):
+    file, proxy = remote
+    proxy.rule = in_turn(fault)
+    with pytest.raises(StorageError, match=file.url) as caught:
+        file.read(10, 5000)
+    assert not isinstance(caught.value, MissingError)
+
+
+def test_a_denied_or_missing_bucket_is_not_an_empty_folder(s3):
+    with pytest.raises(StorageError, match="NoSuchBucket"):
+        locate(f"{s3.url}-absent/run").children()
+    s3.proxy.rule = in_turn(403)
+    with pytest.raises(DeniedError):
+        locate(f"{s3.url}/run").children()
+
+
+def test_errors_hold_no_password_or_signature(web):
+    url = web.url.replace("//", "//user:hunter2@") + "/absent.npy?X-Amz-Signature=hunter2"
+    with pytest.raises(MissingError, match=r"absent\.npy") as caught:
+        locate(url).read()
+    assert "hunter2" not in str(caught.value)

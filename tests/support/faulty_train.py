@@ -1,0 +1,26 @@
+"""scripts/train.py, with rank 1 made to misbehave at step 6 in the way that the first argument names."""
+
+import os
+import signal
+import sys
+import time
+
+from olmo_train import Trainer
+from olmo_train.cli import main
+
+fault, train_step = sys.argv[1], Trainer.train_step
+
+
+def misbehave(trainer, votes):
+    if trainer.world.rank == 1 and trainer.progress.step == 5 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        if fault == "raise":
+            raise ZeroDivisionError("the fault on rank 1")
+        if fault == "hang":
+            time.sleep(600)
+        os.kill(os.getppid() if "launcher" in fault else os.getpid(), getattr(signal, fault.split()[0]))
+        time.sleep(1)  # for the launcher to pass it on
+    return train_step(trainer, votes)
+
+
+Trainer.train_step = misbehave
+main(["train", *sys.argv[2:]])

@@ -1,0 +1,99 @@
+"""Real ranks under torchrun. One launch serves many tests: its ranks wait for functions to call."""
+
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+
+import psutil
+
+from olmo_train.errors import UserError
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT_SECONDS = 300
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(n_ranks, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={n_ranks}"]
+    return [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *map(str, arguments)]
+
+
+def kill_tree(process):
+    """torchrun puts each rank in a session of its own, so a process group would miss them."""
+    if process.poll() is None:
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            member.kill()
+    process.wait()
+
+
+class Ranks:
+    def __init__(self, size):
+        with Listener(family="AF_UNIX", backlog=size) as listener:
+            listener._listener._socket.settimeout(TIMEOUT_SECONDS)
+            self.launcher = subprocess.Popen(torchrun(size, "-m", __name__, listener.address))
+            connections = [listener.accept() for _ in range(size)]
+        self.connections = sorted(connections, key=lambda connection: connection.recv())
+
+    def call(self, function, *arguments):
+        """Each rank's result. A UserError is raised here only if every rank raised it."""
+        environment = {key: value for key, value in os.environ.items() if key.startswith(("AWS_", "OLMO_TRAIN_"))}
+        for connection in self.connections:
+            connection.send((function, arguments, environment))
+        results = []
+        for connection in self.connections:
+            answer = connection.recv() if connection.poll(TIMEOUT_SECONDS) else RuntimeError("a rank hung")
+            if isinstance(answer, RuntimeError):
+                kill_tree(self.launcher)
+                raise answer
+            results.append(answer)
+        if errors := [result for result in results if isinstance(result, UserError)]:
+            assert len(errors) == len(results), f"only some ranks raised {errors[0]}"
+            raise errors[0]
+        return results
+
+
+def serve(address):
+    connection = Client(address)
+    connection.send(int(os.environ["RANK"]))
+    while True:
+        try:
+            function, arguments, environment = connection.recv()
+        except EOFError:
+            os._exit(0)
+        os.environ.update(environment)
+        try:
+            connection.send(function(*arguments))
+        except UserError as error:
+            connection.send(error)
+        except Exception:
+            connection.send(RuntimeError(traceback.format_exc()))
+
+
+_launched = {}
+
+
+def on_ranks(size, function, *arguments):
+    """One rank is this process."""
+    if size == 1:
+        return [function(*arguments)]
+    if size not in _launched or _launched[size].launcher.poll() is not None:
+        _launched[size] = Ranks(size)
+    return _launched[size].call(function, *arguments)
+
+
+def stop_all():
+    for ranks in _launched.values():
+        kill_tree(ranks.launcher)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,95 @@
+import math
+import shutil
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+
+from olmo_train import UserError
+from olmo_train.shards import local
+from olmo_train.train.inspection import samples_of_step
+from tests.support.lab import LOSS, NORM, assert_identical
+
+
+@contextmanager
+def poison(batches, factor, trainer):
+    """Spoils the last rank's gradient on these batches, which are counted in the data and not in steps."""
+    accumulate = trainer._step._accumulate
+
+    def spoiled(*arguments, **options):
+        losses = accumulate(*arguments, **options)
+        if trainer.progress.position // 12 in batches and trainer.world.rank == trainer.world.size - 1:
+            local(trainer.model.head.weight.grad).mul_(factor)
+        return losses
+
+    trainer._step._accumulate = spoiled
+    yield
+
+
+def nan_in(*batches):
+    return partial(poison, batches, math.nan)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_nan_on_one_rank_skips_the_update_on_all(lab, optimizer):
+    options = ("checkpoint={every: 1, keep: null}", "train.stop_at=6", f"optim.name={optimizer}")
+    run = lab.train("run", *options, ranks=2, meddle=nan_in(4))
+    for kind in ("model", "optim"):
+        torch.testing.assert_close(run.tensors(4, kind), run.tensors(3, kind), rtol=0, atol=0)
+        assert all(tensor.isfinite().all() for tensor in run.tensors(6, kind).values())
+    assert run.column("optim/skipped_steps") == [0, 0, 0, 1, 1, 1] and run.column(NORM)[3] is None
+    assert run.manifest()["optimizer_updates"] == 5
+
+
+def test_a_spike_is_skipped_and_its_window_survives_a_resume(lab):
+    options, spike = ("guard={spike_factor: 5, spike_window: 4}",), partial(poison, [7], 1e3)
+    whole = lab.train("whole", *options, meddle=spike)
+    lab.train("parts", *options, "train.stop_at=6", meddle=spike)
+    assert_identical(lab.train("parts", *options, meddle=spike), whole)
+    assert whole.column("optim/skipped_steps") == [0] * 6 + [1] * 6
+    assert lab.train("unguarded", meddle=spike).rows[-1]["optim/skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(("bad", "back"), [((6, 7, 8), 4), ((7, 8, 9), 4), ((9, 10, 11), 8), ((2, 3, 4), 0)])
+def test_bad_steps_roll_back_the_same_however_the_run_is_saved_or_stopped(lab, bad, back):
+    meddle = nan_in(*bad)
+    whole = lab.train("whole", meddle=meddle)
+    assert whole.manifest()["progress"]["rollbacks"] == [
+        {"to_step": back, "first_bad_step": bad[0], "last_bad_step": bad[-1], "position": 12 * bad[-1]}
+    ]
+    assert whole.column("step") == list(range(1, 13)) and None not in whole.column(NORM)
+    assert whole.column(LOSS)[:back] == lab.train("clean").column(LOSS)[:back]
+    after, skipped_to = lab.config(name="whole"), lab.config(name="clean")
+    assert samples_of_step(after, back + 1) == samples_of_step(skipped_to, bad[-1] + 1)
+
+    assert_identical(lab.train("clock", "checkpoint={keep: 1, every_minutes: 1e-9}", meddle=meddle), whole)
+    for stop in (bad[0] - 1, bad[1], bad[2], 12):
+        parts = lab.train("parts", "checkpoint.keep=1", f"train.stop_at={stop}", meddle=meddle)
+    assert_identical(parts, whole)
+    assert parts.rows[-1]["optim/skipped_steps"] == whole.rows[-1]["optim/skipped_steps"] == 3
+
+
+def test_a_rollback_on_two_ranks_repeats_after_its_record_is_lost(lab):
+    whole = lab.train("whole", ranks=2, meddle=nan_in(6, 7, 8))
+    shutil.copytree(lab.folder / "whole", lab.folder / "killed", ignore=shutil.ignore_patterns("step8", "step12"))
+    assert_identical(lab.train("killed", ranks=2, meddle=nan_in(6, 7, 8)), whole)
+
+
+def test_a_run_that_stays_bad_stops_and_keeps_its_healthy_checkpoint(lab):
+    with pytest.raises(UserError, match=r"diverged: steps 5 to 7 .* after 2 rollbacks"):
+        lab.train("run", "guard.max_rollbacks=2", "checkpoint.keep=1", ranks=2, meddle=nan_in(*range(6, 99)))
+    assert lab.run("run").steps == [4]
+
+
+@contextmanager
+def overflow_a_moment(trainer):
+    trainer.optimizer.state["norm.weight"]["exp_avg_sq"][0] = math.inf if trainer.world.rank else 0
+    yield
+
+
+def test_non_finite_state_is_never_saved(lab):
+    lab.train("run", "train.stop_at=4", ranks=2)
+    with pytest.raises(UserError, match=r"non-finite .* norm\.weight\.exp_avg_sq"):
+        lab.train("run", "checkpoint.keep=1", ranks=2, meddle=overflow_a_moment)
+    assert lab.run("run").steps == [4]
