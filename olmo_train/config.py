@@ -20,7 +20,7 @@ from olmo_train.optim.config import OptimConfig
 from olmo_train.parallel.config import ParallelConfig
 from olmo_train.schema import convert
 from olmo_train.storage import Location, locate
-from olmo_train.yaml_text import MAX_BYTES, apply_override, merge, parse_yaml
+from olmo_train.yaml_text import MAX_BYTES, apply_override, check_expansion, merge, parse_yaml
 
 MAX_EXTENDED_FILES = 32
 _TOP_DEFAULTS = {"seed": 6198, "save_folder": "runs/${run_name}"}
@@ -150,6 +150,7 @@ def _omegaconf() -> Any:
 def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
     from omegaconf.errors import OmegaConfBaseException
 
+    check_expansion(tree)
     try:
         return _omegaconf().to_container(_omegaconf().create(tree), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:

@@ -4,6 +4,7 @@ YAML's own guesses turn the run name `no` into False and `1.10` into 1.1. Here t
 field decides what a scalar means (see schema.py).
 """
 
+import re
 from typing import Any
 
 import yaml
@@ -88,6 +89,31 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise UserError(f"{origin}, line {line}: {problem}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not UTF-8 YAML text: {str(error).splitlines()[0]}") from None
+
+
+def check_expansion(tree: dict[str, Any]) -> None:
+    """Interpolations, like aliases, can double a config with every line. This counts without expanding."""
+    sizes: dict[tuple[str, ...], int] = {}
+
+    def size(path: tuple[str, ...], depth: int) -> int:
+        require(depth <= 2 * MAX_DEPTH, f"interpolations nest deeper than the limit of {MAX_DEPTH} levels")
+        if path not in sizes:
+            sizes[path], node = 1, tree  # A circle is for OmegaConf to name.
+            for part in path:
+                if isinstance(node, dict):
+                    node = node.get(part, "")
+                elif isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+                    node = node[int(part)]
+            if isinstance(node, dict | list):
+                keys = node if isinstance(node, dict) else map(str, range(len(node)))
+                parts = [(*path, key) for key in keys]
+            else:
+                references = re.findall(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}", str(node))
+                parts = [(*path[: -len(up)], *re.findall(r"[\w-]+", name)) for up, name in references]
+            sizes[path] += sum(size(part, depth + 1) for part in parts)
+        return sizes[path]
+
+    require(size((), 0) <= MAX_VALUES, f"interpolations expand the config past the limit of {MAX_VALUES:,} values")
 
 
 def merge(base: Any, update: Any) -> Any:

@@ -108,7 +108,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 4}]\n
         ("", "is not a config"),
         ("a: " + "[" * 10_000, "deeper than the limit"),
         (BOMB, "more than the limit"),
-        (BOMB.replace("*a", "'${a").replace(", ", "}', ").replace("x}'", "x"), "limit|unknown key"),
+        (BOMB.replace("*a", "'${a").replace(", ", "}', ").replace("x}'", "x"), "interpolations expand"),
         ("#" * (5 << 20), "larger than the limit"),
     ],
     ids=lambda value: repr(value[-24:]),

@@ -169,6 +169,7 @@ class _Job:
 
     def _clear_other_output(self, recipes: dict[str, str]) -> None:
         """Tokens from other input would be matched by the same glob, and trained on."""
+        has_text = False
         for folder in self.folders.values():
             names = folder.children()
             stale = [
@@ -184,10 +185,9 @@ class _Job:
                     f"{folder / stale[0]} was made from other input or with other options; "
                     "use another --out, or pass --overwrite",
                 )
-                # Bad input must not cost the tokens that are already there.
-                for file in self.files:
-                    next(self.reader.pieces(file), None)
-                require(any(stat.size for stat in self.stats.values()), self.empty)
+                # Bad input must not cost the tokens that are already there, so all of it is read first.
+                has_text = has_text or sum(1 for file in self.files for _ in self.reader.pieces(file)) > 0
+                require(has_text, self.empty)
                 self.totals.clear()
                 folder.delete([name + SIDECAR_SUFFIX for name in stale] + stale)
 

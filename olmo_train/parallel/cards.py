@@ -12,7 +12,7 @@ class Card(NamedTuple):
 
 CARDS = {
     "a100-40gb": Card(r"A100.*40GB", 312e12, 40e9),
-    "a100-80gb": Card(r"A100", 312e12, 80e9),
+    "a100-80gb": Card(r"A100\b", 312e12, 80e9),
     "h100-pcie": Card(r"H100 PCIe", 756e12, 80e9),
     "h100-nvl": Card(r"H100 NVL", 835e12, 94e9),
     "h100": Card(r"H100.*HBM3", 989e12, 80e9),

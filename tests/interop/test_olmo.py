@@ -71,7 +71,9 @@ def as_safetensors(source, target):
 
 
 def test_safetensors_twins_load_from_a_web_server(shared, tmp_path, web):
-    folder = shutil.copytree(shared / "olmo-run/step20-unsharded", tmp_path / "step20-unsharded", copy_function=shutil.copyfile)
+    folder = shutil.copytree(
+        shared / "olmo-run/step20-unsharded", tmp_path / "step20-unsharded", copy_function=shutil.copyfile
+    )
     folder.chmod(0o755)
     for stem in ("model", "optim"):
         as_safetensors(folder / f"{stem}.pt", folder / f"{stem}.safetensors")

@@ -63,7 +63,12 @@ GPU2   XGMI         LINK         0
 
 @pytest.mark.parametrize(
     ("tool", "link", "warns"),
-    [("nvidia-smi", "NV4", False), ("nvidia-smi", "SYS", True), ("rocm-smi", "XGMI", False), ("rocm-smi", "PCIE", True)],
+    [
+        ("nvidia-smi", "NV4", False),
+        ("nvidia-smi", "SYS", True),
+        ("rocm-smi", "XGMI", False),
+        ("rocm-smi", "PCIE", True),
+    ],
 )
 def test_the_interconnect_is_reported(tmp_path, monkeypatch, capfd, tool, link, warns):
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -1,9 +1,12 @@
 import random
+import subprocess
+import sys
 
 import pytest
 
 from olmo_train import UserError
 from tests.support.lab import assert_identical
+from tests.support.ranks import ROOT
 
 
 def flaky(share, *faults):
@@ -64,3 +67,8 @@ def test_sizes_are_fetched_once_and_not_by_every_rank(lab, s3):
     s3.proxy.rule = lambda *request: requests.append(request)
     lab.train("run", f"data.paths={s3.url}/a.npy", "train.duration=1", ranks=3)
     assert requests.count(("HEAD", f"/{s3.bucket}/a.npy")) == 1
+
+
+def test_a_short_soak(s3):
+    soak = subprocess.run([sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2"], stdout=subprocess.PIPE)
+    assert soak.returncode == 0 and b"are identical" in soak.stdout

@@ -58,7 +58,9 @@ def test_multiple_choice_scores_match_lm_eval(lab, cli):
     lines = "".join(json.dumps(item) + "\n" for item in items)
     (lab.folder / "clean.jsonl").write_text(lines)
     (lab.folder / "task.jsonl").write_text("\ufeff" + lines.replace("\n", "\r\n\r\n"))
-    cli("prepare", lab.folder / "clean.jsonl", "--text-field=context", "--tokenizer=bytes", "--out", lab.folder / "text")
+    cli(
+        "prepare", lab.folder / "clean.jsonl", "--text-field=context", "--tokenizer=bytes", "--out", lab.folder / "text"
+    )
     options = (f"eval.tasks.quiz={lab.folder}/task.jsonl", f"data.paths={lab.folder}/text/*.npy")
     run = lab.train("run", *options, ranks=2)
     cli("export", run, lab.folder / "hf")

@@ -7,28 +7,9 @@ import pytest
 import torch
 
 from olmo_train import UserError
-from olmo_train.shards import local
 from olmo_train.train.inspection import samples_of_step
 from tests.support.lab import LOSS, NORM, assert_identical
-
-
-@contextmanager
-def poison(batches, factor, trainer):
-    """Spoils the last rank's gradient on these batches, which are counted in the data and not in steps."""
-    accumulate = trainer._step._accumulate
-
-    def spoiled(*arguments, **options):
-        losses = accumulate(*arguments, **options)
-        if trainer.progress.position // 12 in batches and trainer.world.rank == trainer.world.size - 1:
-            local(trainer.model.head.weight.grad).mul_(factor)
-        return losses
-
-    trainer._step._accumulate = spoiled
-    yield
-
-
-def nan_in(*batches):
-    return partial(poison, batches, math.nan)
+from tests.support.meddling import nan_in, poison
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

@@ -1,7 +1,6 @@
 """The run is the same at any layout, and is what a plain PyTorch loop over transformers' model gives."""
 
 import json
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import torch
 from olmo_train import Trainer, Transformer
 from olmo_train.train.inspection import samples_of_step
 from tests.support.lab import LOSS, NORM, Lab, assert_close, assert_identical
+from tests.support.meddling import no_compiling_after_the_first_step
 from tests.support.ranks import on_ranks
 from tests.support.references import plain_loop, their_model
 
@@ -55,18 +55,6 @@ def test_twenty_steps_follow_a_plain_loop(lab, expected, ranks, overrides):
     assert_follows(run, expected)
     if HSDP[0] in overrides:
         assert (run.manifest()["shards"], run.manifest()["replicas"]) == (2, 2)
-
-
-@contextmanager
-def no_compiling_after_the_first_step(trainer):
-    from torch._dynamo.utils import counters
-
-    counters.clear()
-    step, graphs = trainer.train_step, []
-    trainer.train_step = lambda votes: (step(votes), graphs.append(counters["stats"]["unique_graphs"]))[0]
-    yield
-    assert not counters["graph_break"]
-    assert 0 < graphs[0] == counters["stats"]["unique_graphs"] <= 3  # one for all blocks, and the loss's two
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

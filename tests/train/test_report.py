@@ -11,7 +11,7 @@ import pytest
 
 from olmo_train.train.report import read_run, thin
 from tests.support.lab import LOSS
-from tests.train.test_guard import nan_in
+from tests.support.meddling import nan_in
 
 NAME = '<script>document.title="ran"</script> $x_1$ &amp;'
 PROBE = """<script>onload = () => document.body.append(

@@ -1,0 +1,39 @@
+"""Ways to spoil or watch a run, for `Lab.train(meddle=...)`."""
+
+import math
+from contextlib import contextmanager
+from functools import partial
+
+from olmo_train.shards import local
+
+
+@contextmanager
+def poison(batches, factor, trainer):
+    """Spoils the last rank's gradient on these batches, which are counted in the data and not in steps."""
+    accumulate = trainer._step._accumulate
+
+    def spoiled(*arguments, **options):
+        losses = accumulate(*arguments, **options)
+        if trainer.progress.position // 12 in batches and trainer.world.rank == trainer.world.size - 1:
+            local(trainer.model.head.weight.grad).mul_(factor)
+        return losses
+
+    trainer._step._accumulate = spoiled
+    yield
+
+
+def nan_in(*batches):
+    return partial(poison, batches, math.nan)
+
+
+@contextmanager
+def no_compiling_after_the_first_step(trainer):
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    step, graphs = trainer.train_step, []
+    trainer.train_step = lambda votes: (step(votes), graphs.append(counters["stats"]["unique_graphs"]))[0]
+    yield
+    assert not counters["graph_break"]
+    assert 0 < graphs[0] == counters["stats"]["unique_graphs"]
+    assert graphs[0] <= 3 or trainer.world.device.type == "cuda"  # one for all blocks, and the loss's two
