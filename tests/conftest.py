@@ -134,11 +134,7 @@ def s3(s3_server, _s3_proxy):
 @pytest.fixture
 def quick_retries(monkeypatch):
     """The same attempts, without the pauses between them."""
-    from olmo_train.storage.http import HttpLocation
-    from olmo_train.storage.s3 import S3Location
-
-    for retried in (S3Location._call, HttpLocation._get):
-        monkeypatch.setattr(retried.retry, "sleep", lambda seconds: None)
+    monkeypatch.setattr("olmo_train.storage.remote.RETRYING.sleep", lambda seconds: None)
     monkeypatch.setattr("olmo_train.checkpoint.saver.FIRST_PAUSE_SECONDS", 0.01)
 
 

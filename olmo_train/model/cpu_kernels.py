@@ -17,7 +17,8 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     is_cpu_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (_PREFER_ONEDNN and is_cpu_fp32) or torch.compiler.is_exporting():
         return F.linear(x, weight)
-    product = _differentiable_product if torch.is_grad_enabled() else _product
+    # Inductor cannot lower the bare oneDNN call on a weight that is not a constant.
+    product = _differentiable_product if torch.is_grad_enabled() or torch.compiler.is_compiling() else _product
     return product(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
 
 

@@ -56,7 +56,7 @@ class OptimConfig:
     max_grad_norm: float | None = 1.0
     """Clip the global gradient norm to this. `null` turns clipping off."""
     clip_warmup: int | str = 0
-    """Up to this point, in steps or tokens, the clip threshold is multiplied by `clip_warmup_factor`."""
+    """Steps or tokens. As in OLMo, from step 2 to one step past this, the threshold is times `clip_warmup_factor`."""
     clip_warmup_factor: float = 1.0
     """See `clip_warmup`."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)

@@ -40,5 +40,6 @@ class Schedule:
         return last + (peak - last) * remaining
 
     def max_grad_norm(self, t: int) -> float:
-        factor = self.config.clip_warmup_factor if t <= self.clip_warmup else 1.0
+        """The threshold of the update that begins at time `t`. OLMo sets it after each update, for the next."""
+        factor = self.config.clip_warmup_factor if 0 < t <= self.clip_warmup else 1.0
         return (self.config.max_grad_norm or math.inf) * factor

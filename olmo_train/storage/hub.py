@@ -18,7 +18,8 @@ def hub_file(repo: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(repo, name))
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        # Behind a mirror, the 404 is only the cause of what is raised.
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
         kind = MissingError if status == 404 else StorageError
         reason = str(error).strip().partition("\n")[0]
         raise kind(f"{repo} does not exist on disk, and the hub has no {name} for it ({reason})") from None

@@ -1,12 +1,16 @@
 """What S3 and HTTP share: the retry policy, and the meaning of a status code."""
 
 import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import tenacity
 
 from olmo_train.storage.location import DeniedError, MissingError, StorageError
 
 CONNECTIONS = 64
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class TransientError(StorageError):
@@ -18,13 +22,20 @@ def timeout_seconds() -> float:
     return float(os.environ.get("OLMO_TRAIN_TIMEOUT", 30))
 
 
-# The client's own retries cover the request but not the reading of its body, so this wraps both.
-retried = tenacity.retry(
+RETRYING = tenacity.Retrying(
     retry=tenacity.retry_if_exception_type(TransientError),
     wait=tenacity.wait_random_exponential(multiplier=0.25, max=15),
     stop=lambda state: state.attempt_number >= int(os.environ.get("AWS_MAX_ATTEMPTS", 10)),
     reraise=True,
 )
+
+
+def retried(request: Callable[P, T]) -> Callable[P, T]:
+    """A client's own retries cover the request but not the reading of its body, so this wraps both.
+
+    Not `tenacity.retry`: threads that call one such function share a dict, and clear it under each other.
+    """
+    return lambda *arguments, **options: RETRYING.copy()(request, *arguments, **options)
 
 
 def error_for(status: int, message: str) -> StorageError:

@@ -40,7 +40,7 @@ def memory_estimate(config: RunConfig, micro_batch: int, mode: Mode) -> dict[str
     n_kept = 1 if recompute else model.n_layers
     activations = tokens * (n_kept * kept + size * (model.n_layers - n_kept + 4) * d + size * 2 * ff)
     logits = min(tokens, chunk_tokens(model.n_logits, device_type)) * model.n_logits
-    loss = logits * (size if compiled else size + 12) + head * (4 + 2 * bf16)
+    loss = logits * (size + 4 * (bf16 and not compiled)) + head * (4 + 2 * bf16)
     # The ends' gradients are reduced last, when the activations have gone.
     last_reduction = ends * (size + 4)
     gathered = (size + 4) * blocks if not config.parallel.reshard else (3 * size + 4) * model.block_parameters

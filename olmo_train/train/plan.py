@@ -79,7 +79,7 @@ class Plan:
         return self._schedule.learning_rate(self._time(step))
 
     def max_grad_norm(self, step: int) -> float:
-        return self._schedule.max_grad_norm(self._time(step))
+        return self._schedule.max_grad_norm(self._time(step - 1))
 
     def advance(self, progress: Progress) -> Progress:
         return progress.after_step(self.batch_size(progress.step + 1), self._seq_len)

@@ -14,8 +14,9 @@ from tests.support.ranks import ROOT, on_ranks
 SHARED = ROOT.parent / "shared"
 LOSS, NORM, RATE = "train/CrossEntropyLoss", "optim/total_grad_norm", "optim/learning_rate_group0"
 # 257 rows make the shards uneven. 70 samples put the end of an epoch inside step 6.
+# With the default init, rounding would grow a thousandfold in 20 steps, in a plain loop too.
 CONFIG = """
-model: {d_model: 32, n_layers: 2, n_heads: 4, n_kv_heads: 2, d_ff: 44, vocab_size: 257}
+model: {d_model: 32, n_layers: 2, n_heads: 4, n_kv_heads: 2, d_ff: 44, vocab_size: 257, init: {std: 0.1}}
 data: {paths: ["FOLDER/tokens/*.npy"], dtype: uint16, seq_len: 32}
 train: {duration: 12, global_batch_size: 12, precision: fp32}
 optim: {lr: 1e-2, schedule: {warmup: 2}}

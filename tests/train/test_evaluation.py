@@ -44,7 +44,7 @@ def test_bits_per_byte_counts_the_bytes_of_the_text(lab, cli):
 
 
 def test_multiple_choice_scores_match_lm_eval(lab, cli):
-    import lm_eval
+    import lm_eval.tasks
 
     chance = random.Random(0)
 

@@ -94,10 +94,10 @@ def test_a_batch_that_is_all_masked_stays_finite(lab):
 
 
 def test_initial_weights_are_the_same_bits_at_any_layout(lab):
-    config = lab.config("model.init.name=mitchell")
+    config = lab.config("model.init.name=full_megatron")
     expected = Transformer(config.model, config.seed).state_dict()
     for number, (ranks, layout) in enumerate([(1, ()), (2, ()), (3, ()), (2, ["parallel.strategy=ddp"]), (4, HSDP)]):
-        run = lab.train(f"run{number}", "model.init.name=mitchell", "train.stop_at=0", *layout, ranks=ranks)
+        run = lab.train(f"run{number}", "model.init.name=full_megatron", "train.stop_at=0", *layout, ranks=ranks)
         torch.testing.assert_close(run.tensors(), expected, rtol=0, atol=0)
     assert not torch.equal(Transformer(config.model, config.seed + 1).head.weight, expected["head.weight"])
 

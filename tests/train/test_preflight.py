@@ -62,4 +62,4 @@ def test_the_memory_estimate_is_near_a_measured_run(lab, model, recompute):
     options = ("model={d_model: 128, d_ff: 384}", f"model={{{model}}}", f"train.activation_checkpointing={recompute}")
     config = lab.config(*options, "data.seq_len=128", "train.global_batch_size=16", "train.micro_batch_size=8")
     estimate = sum(memory_estimate(config, 8, Mode("cpu", False, False, 1, recompute)).values())
-    assert 0.95 < estimate / measured_peak(config, lab.folder / "trace.json") < 1.25
+    assert 0.9 < estimate / measured_peak(config, lab.folder / "trace.json") < 1.15

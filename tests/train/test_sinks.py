@@ -78,4 +78,4 @@ def test_tensorboard_gets_the_same_metrics_and_layer_norms_add_up(lab):
     assert {key: events.Scalars(key)[-1].value for key in last if key != "step"} | {"step": 12} == pytest.approx(last)
     squares = [value**2 for key, value in last.items() if key.startswith("grad_norm/")]
     assert sum(squares) ** 0.5 == pytest.approx(last["optim/total_grad_norm"])
-    assert last["weight_norm/head.weight"] == pytest.approx(run.tensors(12)["head.weight"].norm(), rel=0.02)
+    assert last["weight_norm/head.weight"] == pytest.approx(run.tensors(12)["head.weight"].norm().item(), rel=0.02)

@@ -1,0 +1,153 @@
+run_name: null
+seed: 6198
+epoch: null
+dry_run: false
+model:
+  d_model: 16
+  n_heads: 4
+  n_kv_heads: null
+  clip_qkv: null
+  n_layers: 2
+  mlp_ratio: 4
+  mlp_hidden_size: null
+  activation_type: swiglu
+  block_type: sequential
+  block_group_size: 1
+  alibi: false
+  alibi_bias_max: 8.0
+  rope: true
+  rope_full_precision: true
+  rope_theta: 10000
+  flash_attention: false
+  attention_dropout: 0.0
+  multi_query_attention: true
+  attention_layer_norm: true
+  residual_dropout: 0.0
+  embedding_dropout: 0.0
+  embedding_layer_norm: false
+  layer_norm_type: default
+  layer_norm_with_affine: true
+  layer_norm_eps: 1.0e-05
+  attention_layer_norm_with_affine: true
+  max_sequence_length: 16
+  include_bias: false
+  bias_for_layer_norm: null
+  scale_logits: false
+  vocab_size: 61
+  embedding_size: 64
+  weight_tying: true
+  eos_token_id: 60
+  pad_token_id: 60
+  init_device: cpu
+  init_fn: full_megatron
+  init_std: 0.1
+  init_cutoff_factor: null
+  precision: null
+  scale_emb_init: false
+  emb_init_std: null
+  norm_after: true
+optimizer:
+  name: adamw
+  learning_rate: 0.01
+  weight_decay: 0.5
+  betas:
+  - 0.9
+  - 0.95
+  eps: 1.0e-05
+  no_decay_norm_and_bias: null
+  selective_updates: false
+  decay_norm_and_bias: true
+  decay_embeddings: false
+  metrics_log_interval: 1
+  record_update_metrics: false
+scheduler:
+  name: inverse_sqrt_with_warmup
+  units: tokens
+  t_warmup: 400
+  t_max: null
+  alpha_f: 0.1
+  grad_clip_warmup_steps: 500
+  grad_clip_warmup_factor: 4.0
+  warmup_min_lr: null
+data:
+  paths:
+  - tokens.npy
+  memmap_dtype: uint16
+  datasets: null
+  label_mask_paths: null
+  pad_direction: right
+  generate_attention_mask: false
+  generate_doc_lengths: false
+  num_workers: 0
+  drop_last: true
+  pin_memory: false
+  prefetch_factor: null
+  persistent_workers: false
+  timeout: 0
+  seed: 3
+  instance_filter: null
+restore_dataloader: true
+fast_forward_batches: null
+evaluators: []
+eval_interval: 1000
+tokenizer:
+  identifier: gpt2
+  truncate_direction: right
+save_folder: out
+remote_save_folder: null
+canceled_check_interval: 50
+save_interval: 1000000
+save_interval_unsharded: 1000000
+save_interval_ephemeral: null
+save_num_checkpoints_to_keep: -1
+save_num_unsharded_checkpoints_to_keep: -1
+save_overwrite: true
+force_save_unsharded: false
+no_pre_train_checkpoint: false
+load_path: null
+load_path_sharded_checkpointer: null
+try_load_latest_save: false
+reset_optimizer_state: false
+reset_trainer_state: false
+sharded_checkpointer: torch_legacy
+new_style_checkpoints: null
+max_duration: 1200T
+global_train_batch_size: 8
+device_train_batch_size: 8
+device_train_microbatch_size: 2
+device_eval_batch_size: 16
+eval_subset_num_batches: -1
+eval_on_load: false
+device_train_grad_accum: null
+max_grad_norm: 0.2
+max_grad_norm_ratio: null
+precision: fp32
+wandb: null
+speed_monitor:
+  window_size: 100
+  gpu_flops_available: null
+console_log_interval: 1
+gen1_gc_interval: 1
+compile: null
+distributed_strategy: ddp
+fsdp:
+  use_orig_params: true
+  sharding_strategy: FULL_SHARD
+  wrapping_strategy: null
+  precision: pure
+  hybrid_sharding_num_model_replicas: null
+ddp: null
+softmax_auxiliary_loss: true
+auxiliary_loss_multiplier: 0.0001
+time_limit: null
+extra_steps_after_cancel: 10
+early_stopping_factor: null
+save_data_indices: true
+python_profiling: false
+torch_profiling: false
+stop_at: 12
+stop_after: null
+activation_checkpointing: null
+fused_loss: null
+hf_datasets_cache_dir: null
+module_outputs_save_steps: null
