@@ -53,7 +53,7 @@ def kill_once(run: Location, steps: int, chance: random.Random) -> bool:
             while files() in ({}, before) and max(saved_steps(run), default=0) < target:
                 if job.poll() is not None:
                     raise SystemExit(f"{run} ended before its kill")
-                time.sleep(0.005)
+                time.sleep(0.01)
             time.sleep(delay)
         finally:
             with suppress(psutil.NoSuchProcess):
@@ -74,9 +74,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", metavar="URL", help="s3://bucket/prefix")
     parser.add_argument("--kills", type=int, default=20, help="default 20")
+    parser.add_argument("--steps", type=int, default=400, help="enough to outlast the kills (default 400)")
     parser.add_argument("--seed", type=int, default=0, help="decides the moments (default 0)")
     args = parser.parse_args()
-    folder, steps = locate(args.url) / f"soak-{uuid.uuid4().hex[:8]}", 6 * SAVE_EVERY * (args.kills + 1)
+    folder, steps = locate(args.url) / f"soak-{uuid.uuid4().hex[:8]}", args.steps
     (folder / "tokens.npy").write(
         (np.random.default_rng(0).integers(1, 5, 20_000).cumsum() % 257).astype("<u2").tobytes()
     )

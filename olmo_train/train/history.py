@@ -36,7 +36,7 @@ class History:
         if self._is_local:
             self._file = open(self._location.url, "ab+", buffering=0)  # noqa: PTH123, SIM115
         else:
-            self._file = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             if self._location.exists():
                 with self._location.open() as stored:
                     shutil.copyfileobj(stored, self._file)
@@ -66,7 +66,7 @@ class History:
                 read += len(line) + 1
                 for last in parse_rows([line]):
                     kept = read if last["step"] <= step else kept
-            self._size, self._unwritten, self._uploaded = self._file.truncate(kept), b"", False
+            self._size, self._unwritten, self._uploaded = self._file.truncate(self._file.seek(kept)), b"", False
         return last
 
     def append(self, row: Row) -> None:

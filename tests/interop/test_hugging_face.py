@@ -86,7 +86,7 @@ def test_smollm2_imports_generates_trains_on_and_exports_back(cli, tmp_path, mon
     assert ours.generate([prompt], 16, temperature=0) == [tokenizer.decode(expected, skip_special_tokens=True)]
 
     monkeypatch.chdir(tmp_path)
-    cli("prepare", ROOT / "README.md", "--tokenizer", SMOL, "--out", "data/smollm2")
+    cli("prepare", ROOT / "docs/config.md", "--tokenizer", SMOL, "--out", "data/smollm2")
     small = ["data.seq_len=32", "train={global_batch_size: 2, precision: fp32, stop_at: 0}", "checkpoint.keep=1"]
     fit(config := RunConfig.load("continue-smollm2", small))
     cli("export", config.save_folder, "back", "--dtype=bf16")

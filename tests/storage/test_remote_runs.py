@@ -6,6 +6,7 @@ import pytest
 
 from olmo_train import UserError
 from tests.support.lab import assert_identical
+from tests.support.meddling import nan_in
 from tests.support.ranks import ROOT
 
 
@@ -69,6 +70,12 @@ def test_sizes_are_fetched_once_and_not_by_every_rank(lab, s3):
     assert requests.count(("HEAD", f"/{s3.bucket}/a.npy")) == 1
 
 
+def test_lost_steps_and_a_rollback_leave_each_step_once_in_the_history(lab, s3):
+    run = lab.train(f"{s3.url}/run", "train.stop_at=5")
+    s3.client.delete_object(Bucket=s3.bucket, Key="run/step5/manifest.json")
+    assert_identical(lab.train(str(run), meddle=nan_in(9, 10, 11)), lab.train("local", meddle=nan_in(9, 10, 11)))
+
+
 def test_a_short_soak(s3):
-    soak = subprocess.run([sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2"], stdout=subprocess.PIPE)
+    soak = subprocess.run([sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2", "--steps=28"], stdout=subprocess.PIPE)
     assert soak.returncode == 0 and b"are identical" in soak.stdout
