@@ -16,6 +16,8 @@ from olmo_train.train.monitor import Monitor
 from olmo_train.train.start import Start
 from olmo_train.train.step import TrainStep
 
+RUN_FOLDER_VERSION = b"# olmo_train run folder, format version 1\n"
+
 
 def probe_folder(run: Location, name: str) -> None:
     """Finds an unwritable folder now, and not at the first save."""
@@ -46,7 +48,7 @@ class Saving:
         )
         world, leads_node = self._world, self._world.rank % self._world.node_size == 0
         world.hosts.on_each(lambda: probe_folder(self._run, f".probe{world.rank}") if leads_node else None)
-        world.hosts.on_first(lambda: (self._run / CONFIG_FILE).write(files[CONFIG_FILE]))
+        world.hosts.on_first(lambda: (self._run / CONFIG_FILE).write(RUN_FOLDER_VERSION + files[CONFIG_FILE]))
 
     def clock_vote(self) -> list[float]:
         """The clock never queues a save behind one in flight: on a slow store the run would only wait."""

@@ -42,8 +42,13 @@ def forget_peak() -> None:
 
 def command(*arguments: object, **environment: str) -> tuple[float, int]:
     """Runs Python with these arguments. Returns its seconds and its peak resident bytes."""
+    return in_new_process(_command, [sys.executable, *map(str, arguments)], os.environ | environment)
+
+
+def _command(arguments: list[str], environment: dict[str, str]) -> tuple[float, int]:
+    """A child's peak starts at its parent's size, so a small process is the parent."""
     began = time.perf_counter()
-    child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=2, env=os.environ | environment)
+    child = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:

@@ -1,5 +1,8 @@
+import os
+import pty
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -75,3 +78,16 @@ def test_the_demo(cli, tmp_path):
     out = cli("demo", "--out", tmp_path, "train.duration=30", "train.compile=false", "model.n_layers=1").out
     assert "The loss fell from 7." in out and "def __init__(self, " in out
     assert (tmp_path / "report.html").exists() and (tmp_path / "step30/tokenizer.json").exists()
+
+
+def test_a_terminal_gets_a_live_bar_and_a_file_gets_plain_lines(lab, cli):
+    assert "step 12/12  loss" in cli("train", *lab.arguments("file")).out
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "olmo_train", "train", *lab.arguments("terminal")]
+    job = subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"})
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):  # Linux ends a terminal with EIO.
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    assert job.wait() == 0 and all(part in shown.decode() for part in ("━", "12/12", "loss", "tokens/s", "left"))

@@ -77,5 +77,7 @@ def test_lost_steps_and_a_rollback_leave_each_step_once_in_the_history(lab, s3):
 
 
 def test_a_short_soak(s3):
-    soak = subprocess.run([sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2", "--steps=28"], stdout=subprocess.PIPE)
+    soak = subprocess.run(
+        [sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2", "--steps=28"], stdout=subprocess.PIPE
+    )
     assert soak.returncode == 0 and b"are identical" in soak.stdout

@@ -19,7 +19,7 @@ def packages_own_result(label, model, tokenizer_file):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_tasks_run_under_olmos_names_and_give_the_packages_own_scores(lab, ranks):
-    names = {"copa": "eval/downstream/copa_acc", "copa_rc_0shot_bpb": "eval/downstream_bpb/copa_rc_0shot_bpb_bpb"}
+    names = {"copa": "eval/downstream/copa_acc", "arc_easy_ppl": "eval/downstream_ce_loss/arc_easy_ppl_ce_loss"}
     options = (f"eval.downstream={list(names)}", "data.tokenizer=bytes", "model.max_seq_len=512")
     run = lab.train("run", *options, ranks=ranks)
     model = Transformer(lab.config(*options).model)

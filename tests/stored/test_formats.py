@@ -1,0 +1,34 @@
+"""What a release wrote must open in every later one. Never remake v1/: add the next version beside it."""
+
+import shutil
+
+import pytest
+
+from tests.support.lab import LOSS, Run
+from tests.support.ranks import ROOT
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    """Tokens, and a 2-rank run on them that has logged 8 steps and lost those after its checkpoint of step 4."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "v1"))
+
+
+def test_the_run_goes_on_as_it_did(cli):
+    logged = Run("run").column(LOSS)
+    cli("verify", "run")
+    cli("train", "run/config.yaml")
+    assert Run("run").column("run/restarts") == [0] * 4 + [1] * 4
+    assert Run("run").column(LOSS) == pytest.approx(logged, abs=1e-5)
+
+
+def test_its_config_and_seed_still_define_the_same_run(cli):
+    cli("train", "run/config.yaml", "save_folder=again")
+    assert Run("again").column(LOSS) == pytest.approx(Run("run").column(LOSS), abs=1e-5)
+
+
+def test_the_tokens_and_the_run_folder_still_read(cli, tmp_path):
+    assert " times " in cli("inspect", "run/config.yaml", "--step=1").out
+    assert cli("generate", "run", "--prompt=2", "--max-new-tokens=4").out.strip()
+    cli("report", "run", "--out", "report.html")
+    assert "<td>1,536</td>" in (tmp_path / "v1/report.html").read_text()
