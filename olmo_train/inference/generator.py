@@ -89,7 +89,7 @@ class Generator:
                 yield row, text
         yield from ((row, self.tokenizer.decode(ids)) for row, ids in enumerate(held) if ids)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def stream_tokens(
         self,
         prompts: Sequence[Sequence[int]],

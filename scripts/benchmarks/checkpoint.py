@@ -25,7 +25,9 @@ class _OnStore(FileSystem):
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:
-        yield (buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        buffer.close = lambda: None  # The writer closes its stream before this can read it.
+        yield buffer
         locate(path).write(buffer.getbuffer())
 
     def concat_path(self, path: Any, suffix: str) -> str:
