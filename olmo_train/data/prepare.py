@@ -30,8 +30,8 @@ from olmo_train.errors import UserError, require
 from olmo_train.storage import Location, locate
 
 PART_BYTES = 32 << 20  # Small inputs share a part, because every token file loses its tail.
-BATCH_CHARS = 4 << 20
-SHARD_BATCHES = 64
+BATCH_CHARS = 1 << 20
+SHARD_BATCHES = 256
 BPE_SAMPLE_CHARS = 1 << 30
 VALIDATION = "validation"
 _SHARD = re.compile(r"(part-\d{5,})-\d{3,}\.npy")

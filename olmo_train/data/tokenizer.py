@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,7 +56,7 @@ class Tokenizer:
         if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.engine.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        return [np.frombuffer(array("I", encoding.ids), np.uintc) for encoding in encodings]
 
     def encode_prompt(self, text: str, with_template: bool) -> list[int]:
         """Unlike a document, a prompt may spell special tokens. The template may add a BOS."""
