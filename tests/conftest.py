@@ -111,6 +111,10 @@ class S3(NamedTuple):
     client: object  # goes past the proxy
     proxy: object
 
+    def is_uploading(self, key):
+        """By key, because MinIO's listing for a whole bucket includes the other buckets' uploads."""
+        return bool(self.client.list_multipart_uploads(Bucket=self.bucket, Prefix=key).get("Uploads"))
+
 
 @pytest.fixture(scope="session")
 def _s3_proxy(s3_server):

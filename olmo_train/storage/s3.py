@@ -14,7 +14,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from olmo_train.storage import remote
-from olmo_train.storage.location import Location, Stat, StorageError
+from olmo_train.storage.location import Location, MissingError, Stat, StorageError
 
 PART_BYTES = 16 << 20
 _MAX_PARTS = 10_000
@@ -133,4 +133,5 @@ class S3Location(Location):
             for upload in page.get("Uploads", []):
                 key = upload["Key"]
                 if key.startswith(self._prefix) and wanted(key.removeprefix(self._prefix)):
-                    self._call("abort_multipart_upload", Key=key, UploadId=upload["UploadId"])
+                    with suppress(MissingError):  # A retry finds it gone, and MinIO lists other buckets' too.
+                        self._call("abort_multipart_upload", Key=key, UploadId=upload["UploadId"])

@@ -17,13 +17,15 @@ def flaky(share, *faults):
 
 def test_a_run_lives_on_a_flaky_s3(lab, s3, cli):
     folder = f"{s3.url}/my runs/é+1"
-    s3.client.create_multipart_upload(Bucket=s3.bucket, Key="my runs/é+1/step2/optim-00001.safetensors")
+    abandoned = "my runs/é+1/step2/optim-00001.safetensors"
+    s3.client.create_multipart_upload(Bucket=s3.bucket, Key=abandoned)
+    assert s3.is_uploading(abandoned)
     s3.proxy.rule = flaky(0.05, 503, "cut")
     lab.train(folder, "train.stop_at=6", "checkpoint.keep=2", ranks=2)
     run = lab.train(folder, "checkpoint.keep=2", ranks=2)
     assert_identical(run, lab.train("local", ranks=2))
     assert sorted(run.folder.children()) == ["config.yaml", "metrics.jsonl", "step12", "step8"]
-    assert not s3.client.list_multipart_uploads(Bucket=s3.bucket).get("Uploads")
+    assert not s3.is_uploading(abandoned)
     cli("verify", folder)
     assert lab.train("next", f"load_path={folder}/step8", ranks=2).column("step") == [9, 10, 11, 12]
 

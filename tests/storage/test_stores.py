@@ -67,11 +67,19 @@ def test_a_large_file_goes_up_in_parts_through_faults(s3, monkeypatch, quick_ret
 
 
 def test_only_our_own_abandoned_uploads_are_discarded(s3):
-    for key in ("run/ours", "run/theirs", "run2/ours"):
+    keys = ("run/ours", "run/theirs", "run2/ours")
+    for key in keys:
         s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
     locate(f"{s3.url}/run").discard_unfinished(lambda name: name == "ours")
-    uploads = s3.client.list_multipart_uploads(Bucket=s3.bucket)["Uploads"]
-    assert {upload["Key"] for upload in uploads} == {"run/theirs", "run2/ours"}
+    assert list(filter(s3.is_uploading, keys)) == ["run/theirs", "run2/ours"]
+
+
+def test_an_upload_that_is_listed_but_gone_is_no_error(s3):
+    s3.client.create_multipart_upload(Bucket=s3.bucket, Key="run/ours")
+    aborted = []
+    s3.proxy.rule = lambda method, path: aborted.append(path) or 404 if method == "DELETE" else None
+    locate(f"{s3.url}/run").discard_unfinished(lambda name: name == "ours")
+    assert aborted
 
 
 @pytest.fixture(params=["s3", "http"])
