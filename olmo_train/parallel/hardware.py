@@ -1,6 +1,7 @@
 """Asks the machine at hand what it can do, and sets it up for training."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -64,6 +65,13 @@ def tune(device: torch.device, deterministic: bool) -> None:
         mmap_max, trim_threshold, max_fast = -4, -1, 1
         for option, value in {mmap_max: 0, trim_threshold: -1, max_fast: 0}.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_garbage() -> None:
+    """Compiling leaves about 100 MB of holes in the heap, which are too small for tensors to reuse."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Mark:

@@ -116,8 +116,12 @@ class Trainer:
         self.progress = self.plan.advance(self.progress)
         self._is_saved = False
         votes = (votes or {}) | {"own_seconds": self._monitor.own_seconds()}
+        lr, max_norm = self.plan.learning_rate(step), self.plan.max_grad_norm(step)
         with self._monitor.profiling(step):
-            return self._step(batch, self.progress, self.plan.learning_rate(step), self.plan.max_grad_norm(step), votes)
+            outcome = self._step(batch, self.progress, lr, max_norm, votes)
+        if compiles:
+            hardware.release_garbage()
+        return outcome
 
     def evaluate(self) -> Row:
         """Runs the config's evaluators. Every rank must call it, and every rank gets the result."""
