@@ -61,19 +61,17 @@ class RunConfig:
         require(not (self.data.order == "olmo" and self.train.batch_ramp), "data.order: olmo allows no batch_ramp")
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = (), *, offline: bool = False) -> "RunConfig":
-        """Reads a YAML file, ours or OLMo's, or a shipped config by name. `offline` reads nothing else."""
-        return cls.from_dict(read_config(path, overrides), offline=offline)
+    def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConfig":
+        """Reads a YAML file, ours or OLMo's, or a shipped config by name."""
+        return cls.from_dict(read_config(path, overrides))
 
     @classmethod
-    def from_dict(cls, tree: dict[str, Any], *, offline: bool = False) -> "RunConfig":
-        model, start = tree.get("model") or {}, tree.get("load_path")
-        if isinstance(start, str) and isinstance(model, dict) and "d_model" not in model:
-            require(not offline, "the model section comes from load_path, which --offline does not open")
+    def from_dict(cls, tree: dict[str, Any]) -> "RunConfig":
+        if model_comes_from_load_path(tree):
             from olmo_train.interop.weights import stored_model
 
-            stored = stored_model(start, tree.get("save_folder"))
-            tree = tree | {"model": merge(asdict(stored), model)}
+            stored = stored_model(tree["load_path"], tree.get("save_folder"))
+            tree = tree | {"model": merge(asdict(stored), tree.get("model") or {})}
         return convert(cls, tree)
 
     def to_dict(self) -> dict[str, Any]:
@@ -82,6 +80,11 @@ class RunConfig:
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())
+
+
+def model_comes_from_load_path(tree: dict[str, Any]) -> bool:
+    model = tree.get("model") or {}
+    return isinstance(tree.get("load_path"), str) and isinstance(model, dict) and "d_model" not in model
 
 
 def _map_text(tree: Any, change: Any) -> Any:

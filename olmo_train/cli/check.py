@@ -32,8 +32,8 @@ def _size(count: float) -> str:
 def _lines(facts: dict[str, Any], args: argparse.Namespace) -> list[tuple[str, str]]:
     lines = [("run", facts["run_name"])]
     lines += [
-        (key, "depends on the data" if facts[key] is None else f"{facts[key]:,}")
-        for key in ("parameters", "steps", "tokens")
+        (key, f"depends on {source}" if facts[key] is None else f"{facts[key]:,}")
+        for key, source in {"parameters": "load_path", "steps": "the data", "tokens": "the data"}.items()
     ]
     lines += [("schedule", f"{lr:.3g} at step {step:,}") for step, lr in facts.get("learning_rates", {}).items()]
     lines += [("passes", f"{passes:.3g} over {name}") for name, passes in facts.get("passes", {}).items()]
@@ -54,12 +54,12 @@ def _lines(facts: dict[str, Any], args: argparse.Namespace) -> list[tuple[str, s
 
 
 def run(args: argparse.Namespace) -> None:
-    from olmo_train.config import RunConfig
+    from olmo_train.config import read_config
     from olmo_train.train.preflight import Cluster, Preflight
 
     require(min(args.devices, args.devices_per_node) > 0 and 0 < args.mfu <= 1, "--devices or --mfu is out of range")
-    config = RunConfig.load(args.config, args.overrides, offline=args.offline)
-    result = Preflight(config, Cluster(args.card, args.devices, args.devices_per_node, args.mfu), args.offline)
+    cluster = Cluster(args.card, args.devices, args.devices_per_node, args.mfu)
+    result = Preflight(read_config(args.config, args.overrides), cluster, args.offline)
     if args.json:
         print(json.dumps(result.facts | {"problems": result.problems}))
     else:

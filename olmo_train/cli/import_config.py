@@ -26,7 +26,7 @@ def _without_defaults(section: Any, plain: dict[str, Any]) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> None:
     from olmo_train.config import RunConfig, dump_yaml
 
-    config = RunConfig.load(args.config, args.overrides, offline=True)
+    config = RunConfig.load(args.config, args.overrides)
     short: dict[str, Any] = {"run_name": config.run_name} | _without_defaults(config, config.to_dict())
     if config.model.max_seq_len == config.data.seq_len:
         del short["model"]["max_seq_len"]

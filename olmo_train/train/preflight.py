@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from olmo_train.checkpoint.progress import Progress
-from olmo_train.config import RunConfig
+from olmo_train.config import RunConfig, model_comes_from_load_path
 from olmo_train.data.stream import Stream
 from olmo_train.data.token_files import expand, open_token_file
 from olmo_train.errors import UserError, require
@@ -21,6 +21,8 @@ from olmo_train.train.plan import Plan
 T = TypeVar("T")
 _WINDOWS_A_FILE = 4
 _WINDOW_TOKENS = 1 << 15
+# Lets the other sections be judged when the model is in a `load_path` that may not be opened.
+_STAND_IN_MODEL = {"d_model": 2, "n_layers": 1, "n_heads": 1, "vocab_size": 1}
 
 
 @dataclass
@@ -32,11 +34,15 @@ class Cluster:
 
 
 class Preflight:
-    def __init__(self, config: RunConfig, cluster: Cluster, offline: bool) -> None:
+    def __init__(self, tree: dict[str, Any], cluster: Cluster, offline: bool) -> None:
+        knows_model = not (offline and model_comes_from_load_path(tree))
+        require(knows_model or not cluster.card, "--card needs the model in load_path, which --offline does not open")
+        config = RunConfig.from_dict(tree if knows_model else tree | {"model": _STAND_IN_MODEL})
         self.config, self.cluster = config, cluster
         self.problems: list[str] = []
-        self.facts: dict[str, Any] = {"run_name": config.run_name, "parameters": config.model.n_parameters}
-        self.facts |= {"steps": None, "tokens": None}
+        self.facts: dict[str, Any] = {"run_name": config.run_name, "parameters": None, "steps": None, "tokens": None}
+        if knows_model:
+            self.facts["parameters"] = config.model.n_parameters
         self._start_progress: Progress | None = None
         stream = None if offline else self._open_everything()
         self._attempt(lambda: estimate.check_batch_sizes(config, cluster.devices))
@@ -45,7 +51,8 @@ class Preflight:
         plan = Plan(config, stream.epoch_size if stream else 1, self._start_progress)
         if stream or parse_span(config.train.duration).unit != "epochs":
             self.facts |= {"steps": plan.steps, "tokens": plan.tokens_after(plan.steps)}
-            self._storage(plan)
+            if knows_model:
+                self._storage(plan)
         if stream or all(parse_span(span or 0).unit != "epochs" for span in spans):
             first = self._start_progress.step + 1 if self._start_progress else 1
             steps = {first, plan.warmup_step, *(plan.steps * quarter // 4 for quarter in (1, 2, 3, 4))}

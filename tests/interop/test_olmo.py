@@ -131,7 +131,7 @@ def test_published_configs_check_offline_and_import(shared, cli, tmp_path, monke
     assert json.loads(result.out)["parameters"] == parameters and not list(tmp_path.iterdir())
     assert result.err.count("Dropped") == 1
     (tmp_path / "native.yaml").write_text(cli("import-config", file).out)
-    assert RunConfig.load("native.yaml", offline=True) == RunConfig.load(file, offline=True)
+    assert RunConfig.load("native.yaml") == RunConfig.load(file)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,14 @@ def test_offline_judges_the_config_alone(lab, cli):
     assert facts["steps"] is None and facts["parameters"] == lab.config().model.n_parameters
 
 
+def test_offline_judges_the_rest_of_a_config_whose_model_is_in_load_path(cli):
+    check = ("check", "continue-smollm2", "--offline", "load_path=absent")
+    facts = json.loads(cli(*check, "train.duration=7", "--json").out)
+    assert facts["parameters"] is None and facts["steps"] == 7 and "storage_bytes" not in facts
+    assert "did you mean optim.lr?" in cli(*check, "optim.lrr=1", code=2).err
+    assert "--card needs the model" in cli(*check, "--card=h100", code=2).err
+
+
 def test_cost_estimates(cli):
     facts = json.loads(cli("check", "olmo2-7b", "--offline", "--json", "--card=H100", "--devices=64").out)
     assert facts["tokens"] / facts["wall_seconds"] / 64 == pytest.approx(9_300, rel=0.02)  # tokens/s a device
