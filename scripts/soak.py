@@ -32,12 +32,13 @@ def launch(run: Location, steps: int, disk: str) -> subprocess.Popen:
     data = [f"data.paths={run.parent.url}/tokens.npy", "data.dtype=uint16", f"train.duration={steps}"]
     settings = ["model.dropout=0.1", "log.every=1", f"checkpoint={{every: {SAVE_EVERY}, keep: 2}}"]
     environment = os.environ | {"TMPDIR": disk, "XDG_CACHE_HOME": disk, "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen([*torchrun, *train, *data, *settings], cwd=disk, env=environment, stdout=subprocess.DEVNULL)
+    return subprocess.Popen([*torchrun, *train, *data, *settings], cwd=disk, env=environment, stdout=subprocess.PIPE)
 
 
 def finish(run: Location, steps: int) -> None:
     with TemporaryDirectory() as disk:
-        if launch(run, steps, disk).wait():
+        (job := launch(run, steps, disk)).communicate()
+        if job.returncode:
             raise SystemExit(f"{run} failed")
 
 
@@ -50,6 +51,7 @@ def kill_once(run: Location, steps: int, chance: random.Random) -> bool:
     with TemporaryDirectory() as disk:
         before, job = files(), launch(run, steps, disk)
         try:
+            job.stdout.readline()  # Its first step. Polling the store before that would only slow start-up.
             while files() in ({}, before) and max(saved_steps(run), default=0) < target:
                 if job.poll() is not None:
                     raise SystemExit(f"{run} ended before its kill")

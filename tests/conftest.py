@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -36,6 +37,10 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # Every other test compares with results on a CPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection scans all of torch and transformers.
 
 
 def pytest_sessionfinish():

@@ -6,7 +6,7 @@ import sysconfig
 import time
 from pathlib import Path
 
-from olmo_train.cli.ranks import as_one_job
+from olmo_train.cli.ranks import as_one_job, load_torch
 
 PROMPT = "def __init__(self, "
 
@@ -23,6 +23,7 @@ def _standard_library() -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
+    load_torch()
     from olmo_train import Generator, RunConfig, Trainer
     from olmo_train.config import shipped_configs
     from olmo_train.data.prepare import PrepareOptions, prepare

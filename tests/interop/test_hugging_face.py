@@ -87,10 +87,10 @@ def test_smollm2_imports_generates_trains_on_and_exports_back(cli, tmp_path, mon
 
     monkeypatch.chdir(tmp_path)
     cli("prepare", ROOT / "docs/config.md", "--tokenizer", SMOL, "--out", "data/smollm2")
-    small = ["data.seq_len=32", "train={global_batch_size: 2, precision: fp32, stop_at: 0}", "checkpoint.keep=1"]
+    # At a learning rate of 0, one run shows both its own loss and the way back.
+    small = ["data.seq_len=32", "train={global_batch_size: 2, precision: fp32, stop_at: 1}", "optim.lr=0"]
     fit(config := RunConfig.load("continue-smollm2", small))
     cli("export", config.save_folder, "back", "--dtype=bf16")
     torch.testing.assert_close(safetensors.torch.load_file("back/model.safetensors"), original, rtol=0, atol=0)
-    fit(config := RunConfig.load("continue-smollm2", [*small, "train.stop_at=1"]))
     batch = torch.tensor([sample["tokens"] for sample in samples_of_step(config, 1)])
     assert Run(config.save_folder).column(LOSS) == pytest.approx([theirs(batch, labels=batch).loss.item()], abs=1e-4)

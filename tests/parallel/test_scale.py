@@ -3,7 +3,6 @@
 import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from unittest.mock import patch
 
 import numpy as np
@@ -24,6 +23,9 @@ from olmo_train.train import estimate
 from olmo_train.train.guard import Guard
 from olmo_train.train.setup import Setup
 from olmo_train.train.step import TrainStep
+
+# At 1,024 ranks both presets give the same layout, so the smaller card speaks for both.
+JOBS = [("a100-40gb", 64), ("mi250x", 64), ("a100-40gb", 1024)]
 
 
 def one_rank(card, size):
@@ -70,24 +72,24 @@ def one_rank(card, size):
         tracker._mod_tracker.register_user_hooks = lambda *_: None  # Its figures by module allow one pass only.
         with tracker:
             step(batch, Progress(), 1e-4, 1.0, {})
+    dist.destroy_process_group()
     peak = tracker.get_tracker_snapshot("peak")[world.device]["Total"]
     return peak, sum(estimate.memory_estimate(config, micro, mode).values()), work
 
 
-@cache
-def measured(card, size):
+@pytest.fixture(scope="module")
+def measured():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(one_rank, card, size).result()
+        return {job: process.submit(one_rank, *job).result() for job in JOBS}
 
 
-@pytest.mark.parametrize(("card", "size"), [("a100-40gb", 64), ("mi250x", 64), ("a100-40gb", 1024)])
-def test_a_rank_fits_its_card_as_the_estimate_says(card, size):
-    """At 1,024 ranks both presets give the same layout, so the smaller card speaks for both."""
-    peak, estimated, _ = measured(card, size)
+@pytest.mark.parametrize(("card", "size"), JOBS)
+def test_a_rank_fits_its_card_as_the_estimate_says(measured, card, size):
+    peak, estimated, _ = measured[card, size]
     assert peak < estimate.USABLE_FRACTION * CARDS[card].memory_bytes
     assert 0.9 < estimated / peak < 1.4  # A step of one micro-batch has no gradients yet at its peak.
 
 
-def test_start_up_does_not_grow_with_the_world_size():
-    small, large = (measured("a100-40gb", size)[2] for size in (64, 1024))
+def test_start_up_does_not_grow_with_the_world_size(measured):
+    small, large = (measured["a100-40gb", size][2] for size in (64, 1024))
     assert small == large and small["values drawn"] < 1.5 * 7.3e9 / 64

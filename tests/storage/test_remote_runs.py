@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -78,8 +79,7 @@ def test_lost_steps_and_a_rollback_leave_each_step_once_in_the_history(lab, s3):
     assert_identical(lab.train(str(run), meddle=nan_in(9, 10, 11)), lab.train("local", meddle=nan_in(9, 10, 11)))
 
 
-def test_a_short_soak(s3):
-    soak = subprocess.run(
-        [sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2", "--steps=28"], stdout=subprocess.PIPE
-    )
+def test_a_short_soak(s3, s3_server):
+    command = [sys.executable, ROOT / "scripts/soak.py", s3.url, "--kills=2", "--steps=28"]
+    soak = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"AWS_ENDPOINT_URL": s3_server})
     assert soak.returncode == 0 and b"are identical" in soak.stdout

@@ -5,8 +5,11 @@ import signal
 import sys
 import time
 
-from olmo_train import Trainer
 from olmo_train.cli import main
+from olmo_train.cli.ranks import load_torch
+
+load_torch()
+from olmo_train import Trainer  # noqa: E402
 
 fault, train_step = sys.argv[1], Trainer.train_step
 

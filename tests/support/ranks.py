@@ -14,6 +14,12 @@ from olmo_train.errors import UserError
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT_SECONDS = 300
+LOADED_TORCHRUN = """
+from olmo_train.cli.ranks import load_torch
+load_torch()
+from torch.distributed.run import main
+main()
+"""
 
 
 def free_port():
@@ -39,7 +45,9 @@ class Ranks:
     def __init__(self, size):
         with Listener(family="AF_UNIX", backlog=size) as listener:
             listener._listener._socket.settimeout(TIMEOUT_SECONDS)
-            self.launcher = subprocess.Popen(torchrun(size, "-m", __name__, listener.address))
+            # Forked from a launcher that has loaded torch, the ranks need not each load it again.
+            options = torchrun(size, "--start-method=fork", "--run-path", __file__, listener.address)[3:]
+            self.launcher = subprocess.Popen([sys.executable, "-c", LOADED_TORCHRUN, *options])
             connections = [listener.accept() for _ in range(size)]
         self.connections = sorted(connections, key=lambda connection: connection.recv())
 
