@@ -65,10 +65,12 @@ def one_rank(card, size):
         setup = Setup(torch.bfloat16, False, mode.recompute, mode.shards, micro)
         step = TrainStep(config, setup, world, model, optimizer, Guard(config.guard, None, world.device), None)
         step.loss.chunk = chunk_tokens(config.model.n_logits, "cuda")
-        rows = min(share, 2 * micro)  # The second micro-batch runs with the gradients of the first.
-        batch = Batch(np.zeros((rows, config.data.seq_len), int), np.zeros(rows, int), np.zeros(rows, bool))
+        for parameter in model.parameters():  # As an earlier micro-batch would have left them.
+            parameter.grad = torch.zeros_like(parameter)
+        batch = Batch(np.zeros((micro, config.data.seq_len), int), np.zeros(micro, int), np.zeros(micro, bool))
         tracker = MemTracker()
-        tracker.track_external(*model.parameters(), *(m for state in optimizer.state.values() for m in state.values()))
+        tracker.track_external(*model.parameters(), *(p.grad for p in model.parameters()))
+        tracker.track_external(*(moment for state in optimizer.state.values() for moment in state.values()))
         tracker._mod_tracker.register_user_hooks = lambda *_: None  # Its figures by module allow one pass only.
         with tracker:
             step(batch, Progress(), 1e-4, 1.0, {})
@@ -87,7 +89,7 @@ def measured():
 def test_a_rank_fits_its_card_as_the_estimate_says(measured, card, size):
     peak, estimated, _ = measured[card, size]
     assert peak < estimate.USABLE_FRACTION * CARDS[card].memory_bytes
-    assert 0.9 < estimated / peak < 1.4  # A step of one micro-batch has no gradients yet at its peak.
+    assert 0.9 < estimated / peak < 1.4
 
 
 def test_start_up_does_not_grow_with_the_world_size(measured):
