@@ -23,8 +23,9 @@ benchmark: .venv/has-benchmark
 docs: .venv/has-base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
+# The pip that comes with Python takes minutes longer to resolve the dependencies.
 $(BIN)/pip:
-	@$(PYTHON) -m venv .venv
+	@$(PYTHON) -m venv --upgrade-deps .venv >&2
 
 # One pip call each, with the project in it: separate calls let cached_path and transformers drift apart.
 .venv/has-base: pyproject.toml constraints.txt | $(BIN)/pip

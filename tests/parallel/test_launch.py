@@ -5,13 +5,15 @@ import subprocess
 import sys
 
 import pytest
+from torch.distributed.run import get_args_parser
 
 from olmo_train.parallel.launch import first_host
 from tests.support.lab import Lab, assert_identical
 from tests.support.ranks import ROOT, free_port, kill_tree, torchrun
 
 TRAIN, FAULTY = ROOT / "scripts/train.py", ROOT / "tests/support/faulty_train.py"
-PATIENT = ("--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout=600")
+PATIENT = ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
+PATIENT += ["--shutdown-timeout=600"] * ("--shutdown-timeout" in get_args_parser().format_help())
 
 
 @pytest.fixture(scope="module")
