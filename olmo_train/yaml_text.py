@@ -81,12 +81,15 @@ class _Parser:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    if pasted := re.search(r"^ *([\w.]+:|-)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.start()) + 1
+        raise UserError(f"{origin}, line {line}: a no-break space; YAML takes plain spaces only")
     try:
         return _Parser(text, origin).document()
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        where = f"{origin}, line {error.problem_mark.line + 1}" if error.problem_mark else origin
         problem = "a tab; YAML takes spaces only" if "'\\t'" in str(error.problem) else error.problem
-        raise UserError(f"{origin}, line {line}: {problem}") from None
+        raise UserError(f"{where}: {problem}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not UTF-8 YAML text: {str(error).splitlines()[0]}") from None
 

@@ -91,6 +91,8 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 4}]\n
     ("text", "message"),
     [
         (CLEAN.replace("  n_layers", "\tn_layers"), "line 4: a tab"),
+        (CLEAN.replace("  n_layers", "\xa0\xa0n_layers"), "line 4: a no-break space"),
+        (CLEAN.replace("n_layers: ", "n_layers:\xa0"), "line 4: a no-break space"),
         (CLEAN + "  duration: 5", "line 15: duplicate key 'duration'"),
         (CLEAN.replace("n_layers", "n_layer"), "unknown key model.n_layer; did you mean model.n_layers"),
         (CLEAN + "lr: 1", "did you mean optim.lr"),

@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments` and `run`; only `run` loads torch."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -45,6 +46,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A cluster's locale is often ASCII.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     args = _parse(argv)
     try:
         args.run(args)

@@ -23,6 +23,12 @@ assert not {{"torch", "numpy", "boto3"}} & sys.modules.keys()
     assert all(f"usage: olmo-train {command}" in shown for command in COMMANDS)
 
 
+def test_output_is_utf8_in_any_locale():
+    command = [sys.executable, "-m", "olmo_train", "import-config", "tiny", "run_name=Zoë"]
+    shown = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "run_name: Zoë".encode() in shown.stdout
+
+
 def test_a_local_run_starts_without_the_optional_imports(lab):
     program = """
 import sys
