@@ -12,10 +12,14 @@ _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_cap
 _SCORES_AT_ONCE = 1 << 21
 
 
+def uses_onednn(x: Tensor, weight: Tensor) -> bool:
+    is_cpu_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _PREFER_ONEDNN and is_cpu_fp32 and not torch.compiler.is_exporting()
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, without a bias."""
-    is_cpu_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (_PREFER_ONEDNN and is_cpu_fp32) or torch.compiler.is_exporting():
+    if not uses_onednn(x, weight):
         return F.linear(x, weight)
     # Inductor cannot lower the bare oneDNN call on a weight that is not a constant.
     product = _differentiable_product if torch.is_grad_enabled() or torch.compiler.is_compiling() else _product

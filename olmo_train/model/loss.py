@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from olmo_train.model.config import chunk_tokens
-from olmo_train.model.cpu_kernels import linear
+from olmo_train.model.cpu_kernels import linear, uses_onednn
 
 IGNORED = -100
 
@@ -83,7 +83,11 @@ class ChunkedLoss:
         share = (1 + 2 * self.z_weight * log_z) / total
         logits[places] = ((at_target - peak).exp() - 1 / share).to(logits.dtype)
         factor = share * scale * counted
-        self._add(grad_weight, linear(logits.T, (hidden * factor).to(hidden.dtype).T))
+        scaled = (hidden * factor).to(hidden.dtype)
+        if logits.dtype == grad_weight.dtype and not uses_onednn(logits, scaled):
+            grad_weight.addmm_(logits.T, scaled)  # Saves a temporary of the weight's size.
+        else:
+            self._add(grad_weight, linear(logits.T, scaled.T))
         losses = torch.cat([log_z - at_target, self.z_weight * log_z.square()], dim=1) * counted
         return losses, (linear(logits, weight.T) * factor).to(hidden.dtype)
 
