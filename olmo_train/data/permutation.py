@@ -24,11 +24,11 @@ def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS), "<u8")
     values = indices.astype(np.uint64)
-    todo = np.arange(len(values))
-    while len(todo):
-        left, right = values[todo] >> half, values[todo] & mask
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
         for round_key in round_keys:
             left, right = right, left ^ (_scramble(right + round_key) & mask)
-        values[todo] = (left << half) | right
-        todo = todo[values[todo] >= size]
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= size]
     return values.astype(np.int64)
