@@ -45,7 +45,7 @@ class TrainConfig:
     loss_divisor: Literal["targets", "tokens"] = "targets"
     """The summed loss is divided by the count of targets or, as in OLMo, by batch × `seq_len`."""
     skip_steps: list[int] = field(default_factory=list)
-    """[Pass over](checkpoints.md#a-bad-batch) the batches that these steps have without this key."""
+    """[Pass over](changing.md#a-bad-batch) the batches that these steps have without this key."""
     loss: str = "cross_entropy"
     """Or a name that a plug-in registers. The z-loss is added to it."""
     float8: bool = False

@@ -46,7 +46,7 @@ class RunConfig:
     load_progress: bool = True
     """`load_path` brings the step, and with it the schedule's and the data's position, if it has them."""
     load_data_position: bool = False
-    """With `load_progress: false`, each source [goes on](checkpoints.md#annealing) from its first unseen sample."""
+    """With `load_progress: false`, each source [goes on](changing.md#annealing) from its first unseen sample."""
     load_resize_vocab: bool = False
     """Let `model.vocab_size` differ from `load_path`'s. New tokens start from the mean of the old ones' rows."""
     plugins: list[str] = field(default_factory=list)
