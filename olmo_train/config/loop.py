@@ -52,6 +52,8 @@ class TrainConfig:
     """Multiply in [float8](training.md#float8) in the blocks' linear layers. It needs the `float8` extra."""
     compile_cache: str | None = None
     """A folder or bucket that [keeps compiled kernels](performance.md#start-up). It holds code, so guard it."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes a GPU if torch sees one, and [refuses](cluster.md#the-device) a job whose GPUs torch cannot see."""
 
     def __post_init__(self) -> None:
         require_positive("train", self, "global_batch_size", "micro_batch_size", "time_limit_minutes")
@@ -110,11 +112,11 @@ class GuardConfig:
 @dataclass
 class HeldOutSet:
     paths: list[str]
-    """Token files."""
+    """Token files, or [text](evaluation.md#text) that the model's tokenizer reads."""
     dtype: Dtype | None = None
     """For files with neither a header nor a sidecar. By default, `data.dtype`."""
     max_samples: int | None = None
-    """Score only this many samples: the first ones of text, or a fixed random choice of conversations."""
+    """Score only this many samples: spread evenly over text, or a fixed random choice of conversations."""
 
 
 @dataclass
