@@ -14,6 +14,8 @@ from olmo_train.checkpoint.progress import Change, GuardState, Progress
 from olmo_train.config.loop import CheckpointConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.schema import convert
+from olmo_train.data.history import SourceSummary, cursors_after, with_also_seen
+from olmo_train.data.mixture import Mixture
 from olmo_train.data.tokenizer_extras import Extras
 from olmo_train.storage import Location, MissingError
 
@@ -114,9 +116,32 @@ class Manifest:
     def __post_init__(self) -> None:
         self.model.extra = self.model.extra or self.extra
 
+    @property
+    def seq_len(self) -> int:
+        return int(self.data["seq_len"])
+
+    @property
+    def epoch_size(self) -> int:
+        return int(self.data["epoch_size"])
+
+    def source_summaries(self) -> list[SourceSummary]:
+        """Returns each source that the run has had, with its share of the samples so far."""
+        position = self.progress.position
+        counts = Mixture(self.data["stages"]).counts(position)
+        return [
+            SourceSummary(name, len(files), sum(file[1] for file in files), count / max(position, 1))
+            for (name, files), count in zip(self.data["sources"].items(), counts, strict=True)
+        ]
+
     def encode(self) -> bytes:
         body = {"format": FORMAT, "version": VERSION} | asdict(self)
         return json.dumps(body | {"checksum": _checksum(body)}).encode()
+
+
+def data_of_average(furthest: Manifest, inputs: list[Manifest]) -> dict[str, Any]:
+    """Returns the data record of `furthest`, in which all that any of `inputs` has read counts as seen."""
+    seen = (cursor for each in inputs for cursor in cursors_after(each.data, each.progress.next_position))
+    return with_also_seen(furthest.data, seen)
 
 
 def _checksum(body: dict[str, Any]) -> str:

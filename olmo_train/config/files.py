@@ -116,6 +116,13 @@ def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     return olmo.translate(tree) if is_olmo else tree
 
 
+def parse_saved_config(text: str, origin: str) -> dict[str, Any]:
+    """Returns the tree of a config that a run saved. It may be anyone's, so no other file or variable is read."""
+    tree = parse_yaml(text, origin) or {}
+    require(isinstance(tree, dict), f"{origin} is not a config: it must be a mapping of keys")
+    return with_free_values_typed(tree, as_written=tree)
+
+
 @cache
 def _omegaconf() -> Any:
     from omegaconf import OmegaConf

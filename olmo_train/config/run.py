@@ -97,11 +97,11 @@ class RunConfig:
         return cls.from_dict(read_config(path, overrides))
 
     @classmethod
-    def from_dict(cls, tree: dict[str, Any]) -> "RunConfig":
+    def from_dict(cls, tree: dict[str, Any], *, offline: bool = False) -> "RunConfig":
         """Check a config that the user gave, and import its plug-ins. A checkpoint's config never comes here."""
         if "save_folder" not in tree:
             tree = tree | {"save_folder": _default_folder(convert(str, tree.get("run_name", cls.run_name), "run_name"))}
-        if model_comes_from_load_path(tree):
+        if model_comes_from_load_path(tree) and not offline:
             from olmo_train.interop.weights import stored_model
 
             stored = stored_model(tree["load_path"], tree["save_folder"])

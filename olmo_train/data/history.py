@@ -2,10 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from olmo_train.config.schema import convert
 from olmo_train.data.mixture import Mixture
+
+
+class SourceSummary(NamedTuple):
+    name: str
+    n_files: int
+    n_tokens: int
+    share: float
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,11 @@ class Stream:
         self._orders = source_orders(self.fingerprint())
 
     @property
+    def mix_changes(self) -> list[int]:
+        """The global sample indices at which another mix takes over."""
+        return [start for start, _ in self.stages[1:]]
+
+    @property
     def files(self) -> list[TokenFile]:
         return [file for corpus in self.corpora for file in corpus.files]
 
