@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     add = parser.add_argument
     add("--config", help="take the evaluators from this config")
-    add("--data", metavar="[LABEL=]GLOB", action="append", default=[], help="held-out token files, instead")
+    add("--data", metavar="[LABEL=]GLOB", action="append", default=[], help="held-out token files or text, instead")
     add("--task", metavar="[LABEL=]FILE", action="append", default=[], help="a multiple-choice JSONL file, instead")
     add("--downstream", metavar="LABEL", action="append", default=[], help="a task of ai2-olmo-eval, instead")
     add("--json", action="store_true", help="print one JSON object")

@@ -9,12 +9,10 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
-import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.base.micro_batch import IGNORED
 from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.evaluation.likelihoods import Request, log_likelihoods, make_requests
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.storage import locate
 
@@ -33,6 +31,7 @@ def _parse_item(line: str) -> tuple[str, list[str], int]:
         raise ValueError('"choices" must be a list of two or more texts')
     if type(label) is not int or label not in range(len(choices)):
         raise ValueError(f'"label" must be the number of the right choice, from 0 to {len(choices) - 1}')
+    "".join([context, *choices]).encode()  # Raises on half of a surrogate pair.
     return context, choices, label
 
 
@@ -40,47 +39,33 @@ class ChoiceTask:
     """Scores each choice by its likelihood after the context and a space, as lm_eval does."""
 
     def __init__(self, label: str, path: str, tokenizer: Tokenizer, context_length: int) -> None:
-        self._label, file = label, locate(path)
+        self._label = label
         self._items: list[tuple[list[int], int]] = []  # each choice's length in characters, and the answer
-        self._requests: list[tuple[np.ndarray, int]] = []  # tokens, and how many of the last are the choice
-        bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+        self._requests: list[Request] = []  # one for each choice
+
+        file = locate(path)
         for number, line in enumerate(file.read_text(MAX_TASK_BYTES).split("\n"), 1):
             if not line.strip():
                 continue
             try:
                 context, choices, answer = _parse_item(line)
-                context.encode(), "".join(choices).encode()
-            except (ValueError, RecursionError) as error:
+                continuations = [f" {choice}" for choice in choices]
+                self._requests += make_requests(tokenizer, context, continuations, context_length)
+            except (ValueError, RecursionError, UserError) as error:
                 raise UserError(f"{file}, line {number}: {error}") from None
-            before, *wholes = tokenizer.encode([context.rstrip(), *(f"{context} {choice}" for choice in choices)])
-            # With nothing before it, a choice starts as a document would after the end of another.
-            prefix = [*bos, *before.tolist()] or [tokenizer.eos_id]
-            for whole in wholes:
-                tokens = np.concatenate([prefix, whole[len(before) :]])
-                n_scored = len(whole) - len(before)
-                fits = 0 < n_scored <= context_length
-                require(fits, f"{file}, line {number}: a choice has {n_scored} tokens; the context is {context_length}")
-                self._requests.append((tokens[-context_length - 1 :].astype(np.int64), n_scored))
             self._items.append(([len(choice) for choice in choices], answer))
         require(self._items, f"{file} holds no items")
 
     def log_likelihoods(self, scorer: Scorer) -> list[float]:
-        def score(numbers: Sequence[int]) -> list[float]:
-            inputs, targets = [], []
-            for tokens, n_scored in (self._requests[number] for number in numbers):
-                inputs.append(torch.tensor(tokens[:-1]))
-                targets.append(torch.tensor(tokens[1:]))
-                targets[-1][:-n_scored] = IGNORED
-            losses = scorer.cross_entropy(pad_sequence(inputs, True), pad_sequence(targets, True, IGNORED))
-            return (-losses.sum(dim=1)).tolist()
-
-        return scorer.map(len(self._requests), score)
+        return log_likelihoods(scorer, self._requests)
 
     def run(self, scorer: Scorer) -> dict[str, float]:
-        likelihoods, right = iter(self.log_likelihoods(scorer)), []
+        likelihoods = iter(self.log_likelihoods(scorer))
+        right = []
         for lengths, answer in self._items:
             scores = np.array(list(islice(likelihoods, len(lengths))))
             right.append([scores.argmax() == answer, (scores / lengths).argmax() == answer])
+
         raw, normalised = np.mean(right, axis=0).tolist()
         return {f"eval/{self._label}/acc": raw, f"eval/{self._label}/acc_norm": normalised}
 

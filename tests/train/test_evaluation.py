@@ -1,3 +1,4 @@
+import gzip
 import json
 import math
 import random
@@ -5,8 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from olmo_train import Trainer, Transformer
+from olmo_train.data.tokenizer import load_tokenizer
 from tests.support.lab import write_tokens
 
 
@@ -43,25 +46,86 @@ def test_bits_per_byte_counts_the_bytes_of_the_text(lab, cli):
     assert bytes_a_token > 2 and found["eval/a/BitsPerByte"] == pytest.approx(bits_a_token / bytes_a_token, rel=0.02)
 
 
-def test_multiple_choice_scores_match_lm_eval(lab, cli):
+def token_losses(model, samples):
+    """The loss of each token after the first, in samples of any lengths."""
+    rows = [torch.tensor(np.array(sample, int)) for sample in samples]
+    return torch.cat([cross_entropy(model(row[None])[0, :-1], row[1:], reduction="none") for row in rows]).detach()
+
+
+def trained_model(lab, run, *overrides):
+    model = Transformer(lab.config(*overrides).model)
+    model.load_state_dict(run.tensors())
+    return model
+
+
+def test_max_samples_are_spread_over_the_whole_set(lab):
+    samples = write_tokens(lab.folder / "held.npy", 32 * 20, seed=9).reshape(-1, 32)
+    run = lab.train("run", f"eval.sets.held={{paths: {lab.folder}/held.npy, max_samples: 4}}", "train.duration=2")
+    expected = token_losses(trained_model(lab, run), samples[[2, 7, 12, 17]]).mean().item()
+    assert evaluations(run)["eval/held/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_text_file_is_tokenized_and_scored_to_its_end(lab, cli):
+    lines = ["Le thé est prêt.", "It has gone cold again, of course."]
+    text = "\n".join(lines)
+    (lab.folder / "notes.txt").write_text(text)
+    (lab.folder / "saved.TXT").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    (lab.folder / "notes").write_text(text)
+    (lab.folder / "notes.txt.gz").write_bytes(gzip.compress(text.encode()))
+    (lab.folder / "short.txt").write_text("Tea.")
+    (lab.folder / "notes.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    whole = [*text.encode(), 256]
+    expected = dict.fromkeys(["notes.txt", "saved.TXT", "notes", "notes.txt.gz"], whole)
+    expected["short.txt"] = [*b"Tea.", 256]
+    expected["notes.jsonl"] = [*lines[0].encode(), 256, *lines[1].encode(), 256]
+
+    options = ("data.tokenizer=bytes", "train.duration=2")
+    run = lab.train("run", *options, f"eval.sets.a.paths={lab.folder}/notes.txt", ranks=2)
+    model = trained_model(lab, run)
+    for name, tokens in expected.items():
+        loss = token_losses(model, [tokens[start : start + 32] for start in range(0, len(tokens), 32)]).mean().item()
+        found = json.loads(cli("evaluate", run, "--data", lab.folder / name, "--json").out)
+        assert found["eval/data/CrossEntropyLoss"] == pytest.approx(loss, rel=1e-5), name
+        if tokens is whole:
+            assert evaluations(run)["eval/a/CrossEntropyLoss"] == pytest.approx(loss, rel=1e-5)
+
+    (lab.folder / "other.jsonl").write_text('{"body": "Tea."}')
+    assert "olmo-train prepare" in cli("evaluate", run, "--data", lab.folder / "other.jsonl", code=2).err
+    (lab.folder / "tokens/c.txt").write_text("Tea.")
+    assert "mixes token files" in cli("evaluate", run, "--data", lab.folder / "tokens/*", code=2).err
+    bare = lab.train("bare", "train.duration=1")
+    assert "set data.tokenizer" in cli("evaluate", bare, "--data", lab.folder / "notes.txt", code=2).err
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_multiple_choice_scores_match_lm_eval(lab, cli, bos):
     import lm_eval.tasks
 
     chance = random.Random(0)
+    words = ["a", "cat", "sat", "étoile", "on.", "<|im_start|>", "<|im_end|>\n", "<|endoftext|>"]
 
     def text(most):
-        return " ".join(chance.choices(["a", "cat", "sat", "étoile", "on."], k=chance.randint(1, most)))
+        return " ".join(chance.choices(words, k=chance.randint(1, most)))
 
+    contexts = ["", "<s>a cat", "a cat ", "a <s>", *(text(12) for _ in range(19))]
     items = [
-        {"context": text(12), "choices": [text(2) + end for end in "xyz"], "label": chance.randrange(3)}
-        for _ in range(23)
+        {"context": context, "choices": [text(2) + end for end in "xyz"], "label": chance.randrange(3)}
+        for context in contexts
     ]
     lines = "".join(json.dumps(item) + "\n" for item in items)
     (lab.folder / "clean.jsonl").write_text(lines)
     (lab.folder / "task.jsonl").write_text("\ufeff" + lines.replace("\n", "\r\n\r\n"))
-    cli(
-        "prepare", lab.folder / "clean.jsonl", "--text-field=context", "--tokenizer=bytes", "--out", lab.folder / "text"
-    )
+
+    engine = load_tokenizer("bytes").engine
+    engine.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
+    engine.save(str(lab.folder / "tokenizer.json"))
+    (lab.folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"}))
+    (lab.folder / "a.txt").write_text("a cat sat on. " * 100)
+    flags = ["--bos"] if bos else []
+    cli("prepare", lab.folder / "a.txt", "--tokenizer", lab.folder, "--out", lab.folder / "text", *flags)
+
     options = (f"eval.tasks.quiz={lab.folder}/task.jsonl", f"data.paths={lab.folder}/text/*.npy")
+    options += ("model.vocab_size=260", "train.duration=3")
     run = lab.train("run", *options, ranks=2)
     cli("export", run, lab.folder / "hf")
     task = {

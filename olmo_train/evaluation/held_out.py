@@ -1,0 +1,103 @@
+"""The loss on a held-out set: token files, or text."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from olmo_train.base.errors import require
+from olmo_train.config import RunConfig
+from olmo_train.data.files.corpus import Corpus, SampleReader
+from olmo_train.data.files.label_masks import with_label_masks
+from olmo_train.data.files.tokens import expand, open_token_files
+from olmo_train.data.inputs import check_same_tokenizer
+from olmo_train.data.loader import READ_THREADS, Batch, read_places
+from olmo_train.data.permutation import permute
+from olmo_train.data.tokenizer import Tokenizer, tokenizer_of
+from olmo_train.evaluation.scoring import Scorer
+from olmo_train.evaluation.text import TextSamples, is_text
+from olmo_train.plan.parameters import require_masked_attention
+
+
+class TokenSamples:
+    """The samples of token files, cut or packed as training would have them."""
+
+    def __init__(self, key: str, paths: list[str], dtype: str | None, config: RunConfig) -> None:
+        seq_len = config.data.seq_len
+        vocab_size = config.model.vocab_size
+        files = with_label_masks(open_token_files(paths, dtype, vocab_size), [])
+        self.tokenizer = tokenizer_of(files)
+        self._corpus = Corpus(files, seq_len)
+        self._reader = SampleReader(config.data, vocab_size, files)
+        self.has_chats = self._reader.has_chats
+
+        self._corpus.report_packing(key)
+        if self.has_chats:
+            require_masked_attention(config.model, f"{key}, which holds conversations,")
+        require(len(self), f"{key} has no file as long as data.seq_len ({seq_len})")
+
+    def __len__(self) -> int:
+        return len(self._corpus)
+
+    def batch(self, numbers: list[int]) -> Batch:
+        places = [self._corpus.find(number) for number in numbers]
+        with ThreadPoolExecutor(READ_THREADS) as pool:
+            return read_places(self._reader, places, pool)
+
+
+def _open_samples(label: str, config: RunConfig, tokenizer: Tokenizer | None) -> TokenSamples | TextSamples:
+    key = f"eval.sets.{label}"
+    given = config.eval.sets[label]
+    dtype = given.dtype or config.data.dtype
+
+    files = expand(given.paths)
+    texts = [file for file in files if is_text(file, dtype)]
+    if not texts:
+        return TokenSamples(key, given.paths, dtype, config)
+    require(texts == files, f"{key} mixes token files with the text {texts[0]}; narrow its pattern")
+    return TextSamples(texts, tokenizer, config.data.seq_len, config.model.vocab_size)
+
+
+class HeldOutLoss:
+    def __init__(self, label: str, config: RunConfig, tokenizer: Tokenizer | None, from_head: bool = False) -> None:
+        """With `from_head`, `max_samples` takes the first samples of plain text, as it did up to release 0.2."""
+        self._label = label
+        self._from_head = from_head
+        self._samples = samples = _open_samples(label, config, tokenizer)
+        self._n_scored = min(len(samples), config.eval.sets[label].max_samples or len(samples))
+
+        check_same_tokenizer(tokenizer, samples.tokenizer, f"eval.sets.{label}")
+        tokenizer = samples.tokenizer or tokenizer
+        vocab_size = config.model.vocab_size
+        self._byte_lengths = tokenizer.byte_lengths(vocab_size) if tokenizer else np.zeros(vocab_size)
+
+    def _sample_numbers(self, items: Sequence[int]) -> list[int]:
+        """Return the number, within the whole set, of each of the scored samples `items`."""
+        size = len(self._samples)
+        if self._samples.has_chats:  # Packed rows are ordered by length, so the choice is random.
+            return permute(np.array(items), size, key="eval").tolist()
+        if self._from_head:
+            return list(items)
+        # The middle of each of `n_scored` equal stretches.
+        return [(2 * item + 1) * size // (2 * self._n_scored) for item in items]
+
+    def _sums(self, scorer: Scorer, items: Sequence[int]) -> list[list[float]]:
+        """Return for each item its loss, its loss on text, its bytes and its targets."""
+        batch = self._samples.batch(self._sample_numbers(items))
+        losses = scorer.token_losses(batch).numpy()
+        is_target = np.ones_like(losses, bool) if batch.is_label is None else batch.is_label[:, 1:]
+        n_bytes = self._byte_lengths[batch.tokens[:, 1:]] * is_target
+        # An EOS spells no text, so it counts in the loss but not in bits per byte.
+        on_text = losses * (n_bytes > 0)
+        return np.stack([part.sum(1) for part in (losses, on_text, n_bytes, is_target)], 1).tolist()
+
+    def run(self, scorer: Scorer) -> dict[str, float]:
+        sums = scorer.map(self._n_scored, lambda items: self._sums(scorer, items))
+        total, on_text, n_bytes, n_targets = np.sum(sums, axis=0).tolist()
+
+        loss = total / n_targets
+        metrics = {"CrossEntropyLoss": loss, "Perplexity": math.exp(min(loss, 700))}
+        if n_bytes:
+            metrics["BitsPerByte"] = on_text / n_bytes / math.log(2)
+        return {f"eval/{self._label}/{name}": value for name, value in metrics.items()}
