@@ -4,18 +4,45 @@ baseline is a git revision, run on this machine. Move it only in a commit that m
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
-from tests.support.ranks import ROOT, torchrun
+from tests.support.chats import short_chats, write_chat_tokenizer, write_records
+from tests.support.lab import write_tokens
+from tests.support.ranks import LOADED_TORCHRUN, ROOT, torchrun
 
-BASELINE = os.environ.get("BASELINE_REVISION", "2af4e0a")
+BASELINE = os.environ.get("BASELINE_REVISION", "8e7a5e0")
 
 
-def record(lab, code, name):
-    command = torchrun(4, ROOT / "tests/support/record_runs.py", lab.file, lab.folder / name)
-    subprocess.run(command, cwd=code, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
+def run_with(code, *arguments):
+    """Runs Python on the package that is in the folder `code`."""
+    environment = os.environ | {"PYTHONPATH": str(code)}
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=code, env=environment, check=True)
+
+
+def write_inputs(lab, code):
+    """The baseline prepares the conversations, so that both revisions can read them."""
+    write_tokens(lab.folder / "held/c.npy", 260, seed=3)
+    chats = write_records(lab.folder / "chats.jsonl", [{"messages": chat} for chat in short_chats(60)])
+    tokenizer = write_chat_tokenizer(lab.folder / "tokenizer")
+    options = ["--chat", f"--tokenizer={tokenizer}", f"--out={lab.folder}/chats"]
+    run_with(code, "-m", "olmo_train", "prepare", chats, *options)
+
+
+def record(lab, code, name, *runs):
+    script = ROOT / "tests/support/record_runs.py"
+    launch = torchrun(4, "--start-method=fork", "--run-path", script, lab.file, lab.folder / name, *runs)
+    run_with(code, "-c", LOADED_TORCHRUN, *launch[3:])
     return json.loads((lab.folder / name / "records.json").read_text())
+
+
+def assert_same_records(ours, baseline):
+    """A newer revision may log more metrics."""
+    for name, run in ours.items():
+        for row, expected in zip(run["curves"], baseline[name]["curves"], strict=True):
+            assert {key: row.get(key) for key in expected} == expected, name
+        assert run["tensors"] == baseline[name]["tensors"], name
 
 
 @pytest.mark.ci_only
@@ -24,4 +51,5 @@ def test_short_runs_have_the_bits_of_the_baseline(lab):
     if archive.returncode:
         pytest.skip(f"this checkout has no revision {BASELINE}")
     subprocess.run(["tar", "-x", "-C", lab.folder], input=archive.stdout, check=True)
-    assert record(lab, ROOT, "ours") == record(lab, lab.folder, "baseline")
+    write_inputs(lab, lab.folder)
+    assert_same_records(record(lab, ROOT, "ours"), record(lab, lab.folder, "baseline"))
