@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from olmo_train.base.errors import require
+from olmo_train.base.errors import UserError, require
 
 T = TypeVar("T")
 # Each built-in part's name, which is then known without loading torch, and the module that registers it.
@@ -21,6 +21,8 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     "optimizer": dict.fromkeys(["adamw", "muon"], "optim.optimizer"),
     "schedule": dict.fromkeys(["cosine", "linear", "constant", "wsd", "inverse_sqrt"], "optim.schedule"),
     "callback": {},
+    "source": {},
+    "evaluator": {},
 }
 _parts: dict[tuple[str, str], Any] = {}
 _parts_of_file: dict[tuple[Path, bytes], dict[tuple[str, str], Any]] = {}
@@ -64,6 +66,15 @@ def named_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str,
     """Return those of the `offered` arguments that `function` has a parameter for."""
     wanted = inspect.signature(function).parameters
     return {name: value for name, value in offered.items() if name in wanted}
+
+
+def require_signature(what: str, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> None:
+    """Refuse a plug-in's function or class that cannot be called with these arguments."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*arguments, **named)
+    except TypeError as error:
+        raise UserError(f"{what} takes {signature}: {error}") from None
 
 
 def is_file_name(plugin: str) -> bool:

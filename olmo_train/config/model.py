@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from olmo_train.base.errors import require, require_at_most, require_positive
 from olmo_train.base.registry import is_built_in
-from olmo_train.config.model_parts import DELTANET, DeltaNetConfig, InitConfig, MoeConfig, RopeConfig
+from olmo_train.config.model_parts import DELTANET, MAX_HEAD_SIZE, DeltaNetConfig, InitConfig, MoeConfig, RopeConfig
 from olmo_train.config.parameter_counts import count_built_in, count_with_plugins
 
 DEFAULT_CONTEXT = 4096
@@ -14,7 +15,7 @@ DEFAULT_CONTEXT = 4096
 MODEL_LIMITS = {
     "d_model": 1 << 18,
     "d_ff": 1 << 24,
-    "head_dim": 1 << 18,
+    "head_dim": MAX_HEAD_SIZE,
     "n_layers": 1 << 14,
     "vocab_size": 1 << 26,
     "embedding_size": 1 << 26,
@@ -126,7 +127,7 @@ class ModelConfig:
         sizes = ("d_model", "n_layers", "n_heads", "vocab_size", "n_kv_heads", "d_ff", "max_seq_len")
         require_positive("model", self, *sizes, "sliding_window", "full_attention_every")
         require_positive("model", self, "norm_eps", "clip_qkv", "logit_scale", "embedding_size")
-        require_at_most("model", self, MODEL_LIMITS)
+        require_at_most("model", SimpleNamespace(**vars(self)), MODEL_LIMITS)
         for name in ("dropout", "embedding_dropout", "attention_dropout"):
             require(0 <= (getattr(self, name) or 0) < 1, f"model.{name} must be at least 0 and below 1")
         given_head_dim = vars(self)["head_dim"]
@@ -166,6 +167,11 @@ class ModelConfig:
     @property
     def kv_heads(self) -> int:
         return self.n_kv_heads or self.n_heads
+
+    @property
+    def head_size(self) -> int:
+        """`head_dim`, with its default filled in."""
+        return int(self.head_dim or self.d_model // self.n_heads)
 
     @property
     def ff_width(self) -> int:
@@ -214,6 +220,11 @@ class ModelConfig:
 
     def is_plugin(self, kind: str, layer: int) -> bool:
         return kind in ("attention", "mlp") and not is_built_in(kind, self.part_name(kind, layer))
+
+    def chosen_parts(self) -> list[tuple[str, str, str]]:
+        """Return the key, the kind and the name of each part that this config chooses by name."""
+        attentions = [("model.attention", "attention", name) for name in dict.fromkeys(self.attention_pattern)]
+        return [("model.mlp", "mlp", self.mlp), *attentions]
 
     @property
     def plugin_parts(self) -> list[tuple[str, str]]:

@@ -6,6 +6,9 @@ from typing import Literal
 from olmo_train.base.errors import require, require_at_most, require_positive
 
 DELTANET = "gated_deltanet"
+# Far above any model that has been trained: they catch a slip before it fills the memory or hangs.
+MAX_HEAD_SIZE = 1 << 13
+MAX_EXPERTS = 1 << 13
 # What each kind of RoPE scaling reads. The first two are required.
 SCALING_KEYS = {
     "none": [],
@@ -84,7 +87,7 @@ class InitConfig:
 @dataclass
 class MoeConfig:
     n_experts: int = 8
-    """Experts in a layer."""
+    """Experts in a layer. At most 8,192."""
     top_k: int = 2
     """Experts that each token goes to."""
     d_ff: int | None = None
@@ -108,7 +111,7 @@ class MoeConfig:
         require_positive("model.moe", self, "n_experts", "top_k", "d_ff")
         weights = ("balance_loss", "router_z_loss", "bias_rate")
         require_positive("model.moe", self, "shared_d_ff", "dense_layers", *weights, or_zero=True)
-        require_at_most("model.moe", self, {"n_experts": 1 << 16, "d_ff": 1 << 24, "shared_d_ff": 1 << 24})
+        require_at_most("model.moe", self, {"n_experts": MAX_EXPERTS, "d_ff": 1 << 24, "shared_d_ff": 1 << 24})
         require(self.top_k <= self.n_experts, f"model.moe.top_k ({self.top_k}) is above n_experts ({self.n_experts})")
 
     @property
@@ -121,9 +124,9 @@ class DeltaNetConfig:
     n_heads: int | None = None
     """By default, `model.n_heads`."""
     key_dim: int | None = None
-    """Of a head's queries and keys. By default, 3/4 of `d_model` over the heads."""
+    """Of a head's queries and keys. By default, 3/4 of `d_model` over the heads. At most 8,192."""
     value_dim: int | None = None
-    """Of a head's values. By default, twice `key_dim`."""
+    """Of a head's values. By default, twice `key_dim`. At most 8,192."""
     conv_size: int = 4
     """The positions that the convolution over queries, keys and values sees."""
     negative_eigenvalues: bool = True
@@ -131,4 +134,5 @@ class DeltaNetConfig:
 
     def __post_init__(self) -> None:
         require_positive("model.deltanet", self, "n_heads", "key_dim", "value_dim", "conv_size")
-        require_at_most("model.deltanet", self, {"n_heads": 1 << 16, "conv_size": 64})
+        limits = {"n_heads": 1 << 16, "key_dim": MAX_HEAD_SIZE, "value_dim": MAX_HEAD_SIZE, "conv_size": 64}
+        require_at_most("model.deltanet", self, limits)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,8 +21,12 @@ T = TypeVar("T")
 class Scorer:
     def __init__(self, split: SplitModel, batch_size: int, masking_eos_id: int | None) -> None:
         self._split, self.world, self.batch_size, self._eos_id = split, split.mesh.world, batch_size, masking_eos_id
-        self.model = split.infer
         self.on_batch: Callable[[], None] = lambda: None
+
+    def model(self, tokens: Tensor, **options: Any) -> Tensor:
+        """Run a forward pass, which is a collective. `on_batch` may raise first, to end the evaluation on all ranks."""
+        self.on_batch()
+        return self._split.infer(tokens, **options)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

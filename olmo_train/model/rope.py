@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from olmo_train.config.model_parts import RopeScaling
 
+_POSITIONS_AT_ONCE = 1 << 16  # The fp64 temporaries are five times the size of the rows that they fill.
+
 
 def _frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> tuple[Tensor, float]:
     """Radians a position for each pair, and the factor on cos and sin."""
@@ -45,8 +47,11 @@ class RopeTable(nn.Module):
     def build(self) -> None:
         # On the host and in fp64, so that every vendor's device gets the same bits.
         frequencies, magnitude = _frequencies(self.head_dim, self.theta, self.scaling)
-        angles = torch.arange(len(self.table), dtype=torch.float64, device="cpu").outer(frequencies)
-        self.table.copy_((torch.stack((angles.cos(), angles.sin()), dim=1) * magnitude).float())
+        for start in range(0, len(self.table), _POSITIONS_AT_ONCE):
+            rows = self.table[start : start + _POSITIONS_AT_ONCE]
+            positions = torch.arange(start, start + len(rows), dtype=torch.float64, device="cpu")
+            angles = positions.outer(frequencies)
+            rows.copy_((torch.stack((angles.cos(), angles.sin()), dim=1) * magnitude).float())
         self.built = not self.table.is_meta
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

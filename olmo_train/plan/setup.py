@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
+from olmo_train.config.model import ModelConfig
 from olmo_train.job.cards import Machine
 from olmo_train.parallel.layout import allowed_layouts
 from olmo_train.plan.batches import micro_batches_on
@@ -28,6 +29,7 @@ def choose_setup(config: RunConfig, machine: Machine, total_tokens: int) -> Setu
     )
     if isinstance(config.parallel.shard_size, int) and config.parallel.strategy != "hsdp":
         warn(f"parallel.shard_size is for parallel.strategy: hsdp, and has no effect under {config.parallel.strategy}")
+    _warn_of_blind_router(model)
     repays = on_gpu or total_tokens * model.flops_per_token(config.data.seq_len) > _WORTH_COMPILING_FLOPS
     compiled = bool(machine.has_compiler and repays if train.compile == "auto" else train.compile)
     if on_gpu and (problem := flex_problem(config, config.parallel.context, compiled)):
@@ -37,11 +39,42 @@ def choose_setup(config: RunConfig, machine: Machine, total_tokens: int) -> Setu
         raise UserError(problem)
     if problem := frozen_stage_problem(config, setup):
         raise UserError(problem)
-    state = memory_estimate(config, setup)["weights, gradients and moments"]
-    # A CPU rank counts on half its share of the memory, and swap may add to that.
-    may_fit = on_gpu or state <= 8 * machine.memory_bytes
-    require(may_fit, f"weights, gradients and moments take {state / 1e9:,.0f} GB a rank, far more memory than there is")
+    if not on_gpu:
+        _require_host_memory(config, machine, setup)
     return setup
+
+
+def _require_host_memory(config: RunConfig, machine: Machine, setup: Setup) -> None:
+    """Refuse a step that CPU ranks cannot hold. Unlike a GPU, a host would swap or be killed, with no message."""
+    needs = memory_estimate(config, setup)
+    needs["the RoPE table"] = 4 * config.model.context * config.model.head_size
+
+    # `memory_bytes` is what a CPU rank plans with: half its share of the host.
+    share = 2 * machine.memory_bytes
+    if sum(needs.values()) > share:
+        largest = max(needs, key=needs.__getitem__)
+        raise UserError(
+            f"a step needs about {sum(needs.values()) / 1e9:,.0f} GB of memory a rank, and this host has "
+            f"{share / 1e9:,.0f} GB for each. Of that, {needs[largest] / 1e9:,.0f} GB is for {largest}; check the "
+            f"sizes under `model` ({config.model.n_parameters:,} parameters), data.seq_len and train.micro_batch_size"
+        )
+
+
+def _warn_of_blind_router(model: ModelConfig) -> None:
+    """Warn if a token's one score is cancelled, since only the scores carry a gradient to the router."""
+    moe = model.moe
+    if not moe or moe.top_k > 1 or moe.n_experts == 1:
+        return
+    remedies = []
+    if moe.renormalises:
+        remedies.append("model.moe.renormalise: false")
+    if not moe.shared_d_ff and not all(map(model.norms_first, model.sparse_layers)):
+        remedies.append("model.norm_position: pre (or a model.moe.shared_d_ff)")
+    if remedies:
+        warn(
+            "the router cannot learn from the cross-entropy, because its one chosen score is normalised away; "
+            f"set model.moe.top_k: 2, or {' and '.join(remedies)}"
+        )
 
 
 def check_packing(config: RunConfig, machine: Machine) -> None:
