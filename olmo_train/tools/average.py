@@ -13,6 +13,7 @@ from torch import Tensor
 from olmo_train.base.errors import UserError, require
 from olmo_train.base.pieces import Piece
 from olmo_train.checkpoint.manifest import (
+    CONFIG_FILE,
     MANIFEST,
     FileRecord,
     Manifest,
@@ -25,13 +26,16 @@ from olmo_train.checkpoint.manifest import (
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.snapshot import DTYPE_CODES, Snapshot
 from olmo_train.checkpoint.writer import with_shares, write_snapshot
-from olmo_train.config.schema import differences
+from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.data.history import cursors_after, with_also_seen
+from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.model.transformer import Transformer
 from olmo_train.storage import Location, locate
+from olmo_train.tools import average_inputs as inputs
 
 SOURCES_FILE = "average.json"
-_TENSOR_FILE = re.compile(r"(model|optim)-\d+\.safetensors(\.sums)?")
+_SMALL_FILES = (SOURCES_FILE, CONFIG_FILE, TOKENIZER_FILE)
+_TENSOR_FILE = re.compile(r"model-\d+\.safetensors(\.sums)?")
 _FILE_BYTES = range(16 << 20, 512 << 20)  # A file is as large as the largest tensor, within these limits.
 _SUM_VALUES = 1 << 20
 
@@ -48,29 +52,75 @@ def chosen_folders(paths: Sequence[str], last: int | None) -> list[Location]:
     return folders
 
 
-def average(folders: Sequence[Location], weights: Sequence[float], out: Location) -> list[tuple[str, float]]:
+def average(
+    folders: Sequence[Location],
+    weights: Sequence[float],
+    out: Location,
+    *,
+    template_from: Location | None = None,
+    allow_unrelated: bool = False,
+    allow_other_extra: bool = False,
+) -> list[tuple[str, float]]:
     """Write the weighted mean to `out`, and return each checkpoint's name and share."""
     require(len(weights) == len(folders), f"--weights has {len(weights)} numbers for {len(folders)} checkpoints")
     require(min(weights) >= 0 and 0 < sum(weights) < math.inf, "--weights must be 0 or more, and not all 0")
-    require(not out.exists() and not out.children(), f"{out} is not an empty folder; average into a new one")
+    leftovers = _leftovers(out)
     in_a_run = step_of_folder(out.name) is not None and candidates(out.parent)
     require(not in_a_run, f"{out} would be taken for a step of the run in {out.parent}; give it another name")
+
     checkpoints = [Checkpoint(folder, read_manifest(folder)) for folder in folders]
-    tensors = _check_alike(checkpoints)
     shares = [(checkpoint, weight / sum(weights)) for checkpoint, weight in zip(checkpoints, weights, strict=True)]
+    contributing = [checkpoint for checkpoint, share in shares if share]
+
+    if not allow_other_extra:
+        inputs.require_same_extra(checkpoints)
+    inputs.require_same_architecture(checkpoints)
+    tensors = [_stored_tensors(checkpoint) for checkpoint in checkpoints]
+    inputs.require_same_shapes(checkpoints, tensors)
+    inputs.require_same_vocabulary(checkpoints)
+    if not allow_unrelated:
+        inputs.require_shared_start(contributing, tensors[0])
+    donor = Checkpoint(template_from, read_manifest(template_from)) if template_from else None
+    if donor:
+        inputs.require_same_vocabulary([*checkpoints, donor])
+    tokenizer = inputs.merged_tokenizer(contributing, donor) or checkpoints[0].tokenizer()
+
+    _discard(out, leftovers)
     written: list[str] = []
     try:
-        _write(shares, tensors, out, written)
+        _write(shares, tensors[0], tokenizer, out, written)
     except BaseException:
         with suppress(UserError):
-            out.delete(written)
+            _discard(out, written)
         raise
     return [(checkpoint.name, share) for checkpoint, share in shares]
 
 
+def _leftovers(out: Location) -> list[str]:
+    """Return the files that a killed `average` left in `out`, and refuse a folder that holds anything else.
+
+    An average begins with `SOURCES_FILE` and ends with the manifest, so a killed one has the first and not the last.
+    """
+    names = out.children()
+    whole = [name for name in names if not name.endswith(".unfinished")]
+    is_ours = all(name in _SMALL_FILES or _TENSOR_FILE.fullmatch(name) for name in whole)
+    was_begun = SOURCES_FILE in whole or all(SOURCES_FILE in name for name in names)
+    is_free = is_ours and was_begun and not any(names.values()) and not out.exists()
+    require(is_free, f"{out} is not an empty folder; average into a new one")
+    return list(names)
+
+
+def _discard(out: Location, names: list[str]) -> None:
+    """Delete an unfinished average, and its `SOURCES_FILE` last, so that a kill here does not block a rerun either."""
+    out.delete([name for name in names if name != SOURCES_FILE])
+    out.delete([name for name in names if name == SOURCES_FILE])
+
+
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Return the model's tensors, saved buffers too, with their shapes and dtypes but no storage."""
-    manifest, dtypes, tensors = checkpoint.manifest, {code: dtype for dtype, code in DTYPE_CODES.items()}, {}
+    manifest = checkpoint.manifest
+    dtypes = {code: dtype for dtype, code in DTYPE_CODES.items()}
+    tensors = {}
     with torch.device("meta"):
         if not manifest.tensors:  # Version 1 lists none, and has no plug-ins.
             return {name: tensor.detach() for name, tensor in Transformer(manifest.model).named_parameters()}
@@ -79,26 +129,6 @@ def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
             code = checkpoint._header(file_name("model", pieces[0].rank))[0][name]["dtype"] if pieces else "F32"
             tensors[name] = torch.empty(stored.shape, dtype=dtypes[code])
     return tensors
-
-
-def _check_alike(checkpoints: list[Checkpoint]) -> dict[str, Tensor]:
-    """Refuse checkpoints whose weights do not mean the same, and return their tensors without storage."""
-
-    def refuse_unlike(what: str, described: list[tuple[str, dict[str, object]]]) -> None:
-        for name, values in described[1:]:
-            changes = list(differences(described[0][1], values).items())[:5]
-            listed = "; ".join(f"{key} is {first} in one and {other} in the other" for key, (first, other) in changes)
-            require(not changes, f"{described[0][0]} and {name} have different {what}: {listed}")
-
-    models = [(c.name, {"model": c.model.architecture() | c.model.context_settings()}) for c in checkpoints]
-    refuse_unlike("architectures", models)  # type: ignore[arg-type]
-    stored = [(c.name, _stored_tensors(c)) for c in checkpoints]
-    refuse_unlike("tensors", [(name, {key: list(t.shape) for key, t in own.items()}) for name, own in stored])
-    tokenizers = {tokenizer.digest: (c.name, tokenizer) for c in checkpoints[::-1] if (tokenizer := c.tokenizer())}
-    if len(tokenizers) > 1:  # Two files may differ in settings that give no id another meaning.
-        vocabularies = [(name, sorted(t.engine.get_vocab().items())) for name, t in reversed(tokenizers.values())]
-        refuse_unlike("tokenizers", [(name, {f"token {i}": repr(text) for text, i in v}) for name, v in vocabularies])
-    return stored[0][1]
 
 
 def _files(tensors: dict[str, Tensor]) -> Iterator[dict[str, Piece]]:
@@ -135,11 +165,26 @@ def _fill_with_mean(shares: list[tuple[Checkpoint, float]], name: str, target: P
 
 
 def _write(
-    shares: list[tuple[Checkpoint, float]], tensors: dict[str, Tensor], out: Location, written: list[str]
+    shares: list[tuple[Checkpoint, float]],
+    tensors: dict[str, Tensor],
+    tokenizer: Tokenizer | None,
+    out: Location,
+    written: list[str],
 ) -> None:
+    """Write the checkpoint, and add each file's name to `written` before it appears."""
+
     def create(name: str, data: bytes | memoryview) -> None:
         written.append(name)
         (out / name).write(data)
+
+    sources = [{"checkpoint": checkpoint.name, "share": share} for checkpoint, share in shares]
+    small = {SOURCES_FILE: json.dumps(sources, indent=2).encode()}
+    if config := shares[0][0].read_file(CONFIG_FILE):
+        small[CONFIG_FILE] = config
+    if tokenizer:
+        small[TOKENIZER_FILE] = tokenizer.text.encode()
+    for name, data in small.items():
+        create(name, data)
 
     stored = []
     for number, pieces in enumerate(_files(tensors)):
@@ -149,13 +194,11 @@ def _write(
         records = write_snapshot(snapshot, file_name("model", number), create)
         stored.append((records, {"model": snapshot.places, "optim": {}}))
         del snapshot
-    first = shares[0][0]
-    small = {name: first.read_file(name) or b"" for name in first.manifest.files if not _TENSOR_FILE.fullmatch(name)}
-    small[SOURCES_FILE] = json.dumps([{"checkpoint": c.name, "share": share} for c, share in shares], indent=2).encode()
+
     manifest = with_shares(_manifest([checkpoint.manifest for checkpoint, _ in shares]), stored)
-    for name, data in small.items():
-        create(name, data)
-        manifest.files[name] = FileRecord.of(data)
+    manifest.files |= {name: FileRecord.of(data) for name, data in small.items()}
+    if tokenizer:
+        manifest = replace(manifest, eos_token_id=tokenizer.eos_id, tokenizer_extras=tokenizer.extras)
     create(MANIFEST, manifest.encode())
 
 

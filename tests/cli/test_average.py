@@ -1,12 +1,17 @@
 import json
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoTokenizer
 
 from olmo_train import Trainer
 from olmo_train.base.pieces import Piece
+from olmo_train.data.tokenizer import load_tokenizer
 from olmo_train.interop.weights import use_weights
 from olmo_train.tools import average
 from tests.support.lab import Lab, Run
@@ -116,3 +121,88 @@ def test_refusals_name_the_cause_and_leave_nothing(runs, lab, cli):
         assert cause in cli("average", *arguments, "--out", out, code=2).err and not list(out.glob("*"))
     assert "not an empty folder" in cli("average", a, "--out", a, code=2).err
     assert "taken for a step" in cli("average", a, "--out", f"{a}/step9", code=2).err
+
+
+def test_only_runs_that_share_a_start_are_averaged(runs, lab, cli):
+    base = runs[0]
+    stranger = lab.train("stranger", *SHORT, "seed=1")
+    assert "share no start" in cli("average", base, stranger, "--out", lab.folder / "mean", code=2).err
+    cli("average", base, stranger, "--out", lab.folder / "mean", "--allow-unrelated")
+
+    # The seeds differ, and so do the paths by which the two reach their common start.
+    cli("export", base, lab.folder / "hf")
+    stage = ("load_progress=false", "load_data_position=false", "train.duration=20", "data.tokenizer=bytes")
+    anneal = lab.train("anneal", *stage, f"load_path={base}", "seed=1")
+    tune = lab.train("tune", *stage, f"load_path={lab.folder}/hf", "seed=2")
+    cli("average", anneal, tune, base, "--out", lab.folder / "soup")
+
+    # These two agree in their seed and in their steps, and began from strangers.
+    other = lab.train("other", *stage, f"load_path={stranger}", "seed=1")
+    assert "share no start" in cli("average", anneal, other, "--out", lab.folder / "bad", code=2).err
+
+
+def test_runs_whose_extra_differs_are_refused(lab, cli):
+    runs = [lab.train(f"run{scale}", "train.duration=1", f"extra.scale={scale}") for scale in (1, 2)]
+    out = lab.folder / "mean"
+    assert "extra.scale is 1 in one and 2" in cli("average", *runs, "--out", out, code=2).err
+    cli("average", *runs, "--out", out, "--allow-other-extra")
+    assert use_weights(str(out), lambda weights: weights.model.extra) == {"scale": 1}
+
+
+def test_the_chat_template_and_its_stop_token_come_along(lab, cli):
+    engine = load_tokenizer("bytes").engine
+    engine.add_special_tokens(["<|im_end|>"])
+    engine.save(str(lab.folder / "tokenizer.json"))
+    chat = {"messages": [{"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes."}]}
+    (lab.folder / "chats.jsonl").write_text(f"{json.dumps(chat)}\n" * 40)
+    options = ("train.duration=1", "model.vocab_size=258", "data.seq_len=64")
+
+    def tuned(name, colon):
+        template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        template += "{% if add_generation_prompt %}assistant: {% endif %}"
+        (file := lab.folder / f"{name}.jinja").write_text(template.replace(":", colon))
+        flags = ("--chat", "--chat-template", file, "--tokenizer", lab.folder, "--out", lab.folder / f"{name}-data")
+        cli("prepare", lab.folder / "chats.jsonl", *flags)
+        return lab.train(name, *options, f"data.paths={lab.folder}/{name}-data/*.npy")
+
+    def exported(name, *arguments):
+        cli("average", *arguments, "--out", lab.folder / name)
+        cli("export", lab.folder / name, folder := lab.folder / f"{name}-hf")
+        stops = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
+        return AutoTokenizer.from_pretrained(folder).chat_template, stops
+
+    base = lab.train("base", *options, f"data.tokenizer={lab.folder}/tokenizer.json")
+    no_tokenizer = lab.train("bare", *options)
+    colon = tuned("colon", ":")
+    arrow = tuned("arrow", ">")
+    template, stops = exported("soup", no_tokenizer, base, colon)
+    assert template == (lab.folder / "colon.jinja").read_text() and 257 in stops
+
+    assert "--template-from" in cli("average", colon, arrow, "--out", lab.folder / "both", code=2).err
+    template, stops = exported("both", colon, arrow, "--template-from", arrow)
+    assert template == (lab.folder / "arrow.jinja").read_text() and 257 in stops
+
+
+KILLED = """
+import os, sys
+from olmo_train.cli import main
+syncs, fsync = iter(range(int(sys.argv[1]))), os.fsync
+os.fsync = lambda file: os.kill(os.getpid(), 9) if next(syncs, None) is None else fsync(file)
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize("syncs", [pytest.param(0, marks=pytest.mark.ci_only), 8])
+def test_a_killed_average_does_not_block_its_rerun(runs, tmp_path, cli, syncs):
+    out = tmp_path / "mean"
+    arguments = ["average", *map(str, runs), "--out", str(out)]
+    assert subprocess.run([sys.executable, "-c", KILLED, str(syncs), *arguments]).returncode == -signal.SIGKILL
+    assert list(out.glob("*.unfinished"))
+
+    (out / "notes.txt").write_text("mine")
+    assert "not an empty folder" in cli(*arguments, code=2).err
+    (out / "notes.txt").unlink()
+    cli(*arguments)
+    assert not list(out.glob("*.unfinished"))
+    assert_mean(out, (1, runs[0].tensors()), (1, runs[1].tensors()))
+    assert "not an empty folder" in cli(*arguments, code=2).err

@@ -123,3 +123,28 @@ def test_norms_and_routing_are_drawn_layer_by_layer(lab, cli):
     cli("report", run, "--out", lab.folder / "report.html")
     drawn = charts((lab.folder / "report.html").read_text().partition("Layer by layer")[2])
     assert len(drawn) == 7 and ">embedding<" in drawn[0] and ">mlp.router<" in drawn[1] and ">layer<" in drawn[6]
+
+
+def test_runs_with_different_tokenizers_are_not_ranked_by_loss_per_token(lab, cli):
+    chance = np.random.default_rng(0)
+    words = ["".join(chance.choice(list("abcdefgh"), 6)) for _ in range(12)]
+    (lab.folder / "a.txt").write_text(" ".join(chance.choice(words, 3000)))
+    runs = []
+    for name, flags in {"bytes": [], "bpe": ["--vocab-size=330"]}.items():
+        cli("prepare", lab.folder / "a.txt", "--tokenizer", name, *flags, "--out", lab.folder / f"{name}-data")
+        options = (f"run_name={name}", f"data.paths={lab.folder}/{name}-data/*.npy", "model.vocab_size=330")
+        runs.append(lab.train(name, *options, f"eval.sets.held={{paths: {lab.folder}/a.txt, max_samples: 20}}"))
+
+    def rankings():
+        cli("report", *runs, "--out", lab.folder / "report.html")
+        section = (lab.folder / "report.html").read_text().partition("<h2>Curves")[0]
+        return [re.findall(r"<tr><th>(\w+)</th><td>", table) for table in section.split("<table>")[1:]]
+
+    by_bytes, by_bpe = (run.rows[-1] for run in runs)
+    assert by_bytes["eval/held/CrossEntropyLoss"] < by_bpe["eval/held/CrossEntropyLoss"]
+    assert by_bytes["eval/held/BitsPerByte"] > by_bpe["eval/held/BitsPerByte"]
+    assert rankings() == [["bpe", "bytes"]]
+
+    rows = [{key: value for key, value in row.items() if not key.startswith("eval/")} for row in runs[0].rows]
+    (runs[0].folder / "metrics.jsonl").write("".join(f"{json.dumps(row)}\n" for row in rows).encode())
+    assert rankings() == [["bytes"], ["bpe"]]

@@ -1,6 +1,8 @@
 """Reads what a report shows from a run folder."""
 
+import hashlib
 import io
+import json
 import math
 import re
 from array import array
@@ -13,17 +15,17 @@ from typing import Any
 import numpy as np
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.checkpoint.manifest import CONFIG_FILE, newest_manifest
+from olmo_train.checkpoint.manifest import CONFIG_FILE, Manifest, newest_manifest, step_folder
 from olmo_train.checkpoint.progress import Change, Progress
 from olmo_train.checkpoint.run_folder import check_version
 from olmo_train.config import RunConfig
 from olmo_train.config.files import with_free_values_typed
 from olmo_train.config.schema import convert, flatten
-from olmo_train.config.spans import parse_span
 from olmo_train.config.yaml_text import MAX_BYTES, parse_yaml
+from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.metrics.history import METRICS_FILE, PEAK_GRAD_NORM, PEAK_LOSS, parse_rows
 from olmo_train.plan.steps import Plan
-from olmo_train.storage import Location, locate
+from olmo_train.storage import Location, MissingError, locate
 from olmo_train.train.start.changes import read_changes
 
 TOKENS, LOSS, GRAD_NORM = "throughput/total_tokens", "train/CrossEntropyLoss", "optim/total_grad_norm"
@@ -55,6 +57,7 @@ class Run:
     flops: float | None = None
     is_unfinished: bool = False
     uncounted_start: str | None = None  # a `load_path` whose tokens are not among the run's
+    tokenizer: str | None = None  # a hash of how its tokenizer cuts text, if a checkpoint holds one
 
     def values_with_peaks(self, key: str) -> np.ndarray:
         return np.concatenate([self.curves.get(name, np.empty((0, 2)))[:, 1] for name in (key, PEAKS.get(key, ""))])
@@ -94,15 +97,22 @@ def _read_metrics(file: Location) -> tuple[dict[str, np.ndarray], dict[str, list
     return {key: np.frombuffer(values).reshape(-1, 2) for key, values in points.items()}, events, last
 
 
-def _measure(run: Run, config: RunConfig, folder: Location) -> None:
+def _tokenizer_hash(folder: Location, saved: Manifest) -> str:
+    """Return a hash that two tokenizers share if they cut ordinary text alike, whatever tokens were added to them."""
+    content = json.loads((step_folder(folder, saved.progress.step) / TOKENIZER_FILE).read())
+    rules = [content.get(key) for key in ("normalizer", "pre_tokenizer", "model")]
+    return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
+
+
+def _measure(run: Run, config: RunConfig, saved: Manifest | None) -> None:
     model, progress = config.model, Progress(run.last.get("step", 0), run.last.get(TOKENS) or 0)
     if LOSS in run.curves and run.curves[LOSS][0, 0] <= config.train.global_batch_size * config.data.seq_len:
         run.uncounted_start = config.load_path
     with suppress(UserError):
         run.parameters, run.active_parameters = model.n_parameters, model.active_parameters
         run.flops = float(progress.tokens * model.flops_per_token(config.data.seq_len))
-    saved = newest_manifest(folder) if parse_span(config.train.duration).unit == "epochs" else None
-    run.is_unfinished = progress.step < Plan(config, saved.data["epoch_size"] if saved else 1, progress).steps
+    epoch_size = saved.data["epoch_size"] if saved else 1
+    run.is_unfinished = progress.step < Plan(config, epoch_size, progress).steps
 
 
 def read_run(path: str) -> Run:
@@ -113,6 +123,11 @@ def read_run(path: str) -> Run:
     tree = parse_yaml(config_file.read_text(MAX_BYTES), str(config_file)) if config_file.exists() else None
     tree = tree if isinstance(tree, dict) else {}
     run = Run(str(tree.get("run_name") or folder.name), flatten(tree), *_read_metrics(file), read_changes(folder))
+
+    saved = newest_manifest(folder)
+    if saved and TOKENIZER_FILE in saved.files:
+        with suppress(MissingError, ValueError):  # A running job may have deleted that checkpoint by now.
+            run.tokenizer = _tokenizer_hash(folder, saved)
     with suppress(UserError):  # A saved config never imports its plug-ins.
-        _measure(run, convert(RunConfig, with_free_values_typed(tree, as_written=tree)), folder)
+        _measure(run, convert(RunConfig, with_free_values_typed(tree, as_written=tree)), saved)
     return run

@@ -42,11 +42,39 @@ def independent_keys(swept: dict[str, list[Any]]) -> list[str]:
     return kept or list(swept)[:1]
 
 
-def final_losses(runs: list[Run]) -> tuple[str, np.ndarray]:
-    """Returns what the final loss is, and each run's, which is NaN if it has none."""
-    for key in runs[0].curves:
-        if fnmatchcase(key, "eval/*/CrossEntropyLoss") and all(key in run.curves or run.is_unfinished for run in runs):
-            return f"the last {key}", np.array([run.curves.get(key, [[0, math.nan]])[-1][1] for run in runs])
+def _count_the_same_tokens(one: Run, other: Run) -> bool:
+    """Return whether two runs' losses per token compare. Where a tokenizer is unknown, the configs must tell."""
+    if one.tokenizer and other.tokenizer:
+        return one.tokenizer == other.tokenizer
+
+    def files(run: Run) -> list[Any]:
+        return [value for key, value in run.config.items() if fnmatchcase(key, "data.*paths")]
+
+    return one.config.get("model.vocab_size") == other.config.get("model.vocab_size") or files(one) == files(other)
+
+
+def by_tokenizer(runs: list[Run]) -> list[list[Run]]:
+    groups: list[list[Run]] = []
+    for run in runs:
+        for group in groups:
+            if all(_count_the_same_tokens(run, member) for member in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    return groups
+
+
+def _held_out_key(runs: list[Run], metric: str) -> str | None:
+    """Return the key of `metric` on the first held-out set that all finished runs have."""
+    keys = (key for run in runs for key in run.curves if fnmatchcase(key, f"eval/*/{metric}"))
+    return next((key for key in keys if all(key in run.curves or run.is_unfinished for run in runs)), None)
+
+
+def final_losses(runs: list[Run], key: str | None) -> tuple[str, np.ndarray]:
+    """Return what the final loss is, and each run's, which is NaN if it has none. `key` is a held-out metric."""
+    if key:
+        return f"the last {key}", np.array([run.curves.get(key, [[0, math.nan]])[-1][1] for run in runs])
     curves = (run.curves.get(LOSS, np.array([[0, math.nan]])) for run in runs)
     ends = (curve[curve[:, 0] >= (1 - _LAST_SHARE) * curve[-1, 0], 1] for curve in curves)
     losses = [np.nanmean(end) if np.isfinite(end[-1]) else math.nan for end in ends]
@@ -142,9 +170,28 @@ def _scaling(runs: list[Run], losses: np.ndarray) -> tuple[list[str], str]:
 
 
 def comparison(runs: list[Run]) -> str:
-    """Returns the section of the page that compares several runs."""
+    """Return the section of the page that compares several runs. A loss per token compares only within a tokenizer."""
+    groups = by_tokenizer(runs)
+    if len(groups) == 1:
+        return f"<h2>Comparison</h2>{_ranking(runs, _held_out_key(runs, 'CrossEntropyLoss'))}"
+
+    differ = "<h2>Comparison</h2><p>These runs have different tokenizers, so their losses per token do not compare."
+    if key := _held_out_key(runs, "BitsPerByte"):
+        return f"{differ} They are ranked by bits per byte.</p>{_ranking(runs, key)}"
+
+    sections = [
+        f"<h3>Tokenizer {number}</h3>{_ranking(group, _held_out_key(group, 'CrossEntropyLoss'))}"
+        for number, group in enumerate(groups, 1)
+    ]
+    advice = "To rank them together, give each the same text under one label of eval.sets."
+    return f"{differ} Each tokenizer's runs are ranked apart. {advice}</p>{''.join(sections)}"
+
+
+def _ranking(runs: list[Run], held_out_key: str | None) -> str:
+    """Return the table of the runs, best first, and the charts of their final loss."""
     swept = {k: row for k, row in differing_keys(runs).items() if not any(fnmatchcase(k, p) for p in _NOT_SWEPT)}
-    (meaning, losses), keys = final_losses(runs), independent_keys(swept)
+    meaning, losses = final_losses(runs, held_out_key)
+    keys = independent_keys(swept)
     columns = {key: row for key, row in swept.items() if key in keys or key in _SEEDS}
     columns["Parameters"] = [run.parameters for run in runs]
     if any(run.active_parameters != run.parameters for run in runs):
@@ -170,6 +217,6 @@ def comparison(runs: list[Run]) -> str:
     notes += ["Runs that are unfinished, or have none, are not plotted against it."] * (len(done) < len(names))
     notes += ["A ring marks the best point of each line."] * bool(charts)
     return (
-        f"<h2>Comparison</h2>{table(list(columns), rows)}<p>{escape(' '.join(notes))}</p>"
+        f"{table(list(columns), rows)}<p>{escape(' '.join(notes))}</p>"
         f'<div class="charts">{"".join(charts + chart)}</div>' + f"<p>{escape(law)}</p>" * bool(law)
     )
