@@ -1,7 +1,7 @@
 """The sections of a config that steer the loop: `train`, `checkpoint`, `guard`, `eval` and `log`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from olmo_train.base.errors import require, require_positive
 from olmo_train.config.data import Dtype
@@ -129,12 +129,18 @@ class EvalConfig:
     """Multiple-choice JSONL files, by label."""
     downstream: list[str] = field(default_factory=list)
     """Tasks of the `ai2-olmo-eval` package."""
+    evaluators: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """[Your own](evaluation.md#your-own-evaluator), by label: a registered `name`, and its constructor's keys."""
 
     def __post_init__(self) -> None:
         require_positive("eval", self, "every")
         for label, held_out in self.sets.items():
             require(held_out.paths, f"eval.sets.{label}.paths is empty")
             require_positive(f"eval.sets.{label}", held_out, "max_samples")
+        for label, entry in self.evaluators.items():
+            require(isinstance(entry.get("name"), str), f"eval.evaluators.{label} needs a name")
+            is_free = label not in (*self.sets, *self.tasks)
+            require(is_free, f"eval.evaluators.{label} has the label of a set or a task, whose metrics it could hide")
 
 
 @dataclass

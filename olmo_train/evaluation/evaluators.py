@@ -6,8 +6,10 @@ from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.evaluation.held_out import HeldOutLoss
+from olmo_train.evaluation.plugins import PluginEvaluator
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.evaluation.tasks import ChoiceTask, DownstreamTask
+from olmo_train.evaluation.uniform import UniformScorer
 
 
 class Evaluator(Protocol):
@@ -19,6 +21,9 @@ def open_evaluator(
 ) -> Evaluator:
     if kind == "sets":
         return HeldOutLoss(label, config, tokenizer, from_head)
+    if kind == "evaluators":
+        return PluginEvaluator(label, config.eval.evaluators[label], config.model, tokenizer)
+
     if tokenizer is None or tokenizer.eos_id is None:
         raise UserError(f"eval.{kind} needs a tokenizer with an EOS; set data.tokenizer")
     fits = tokenizer.vocab_size <= config.model.n_logits
@@ -28,8 +33,16 @@ def open_evaluator(
     return DownstreamTask(label, tokenizer, config.model.context)
 
 
+def check_evaluator(kind: str, label: str, config: RunConfig, tokenizer: Tokenizer | None) -> None:
+    """Open an evaluator and, if it is a plug-in's, run it once without a model."""
+    evaluator = open_evaluator(kind, label, config, tokenizer)
+    if isinstance(evaluator, PluginEvaluator):
+        evaluator.run(UniformScorer(config.model.vocab_size))
+
+
 def evaluator_names(config: RunConfig) -> list[tuple[str, str]]:
-    return [(kind, label) for kind in ("sets", "tasks", "downstream") for label in getattr(config.eval, kind)]
+    kinds = ("sets", "tasks", "downstream", "evaluators")
+    return [(kind, label) for kind in kinds for label in getattr(config.eval, kind)]
 
 
 def open_evaluators(config: RunConfig, tokenizer: Tokenizer | None, from_head: bool = False) -> list[Evaluator]:

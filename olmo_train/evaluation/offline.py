@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from olmo_train.base.errors import require
-from olmo_train.base.registry import import_plugins
+from olmo_train.base.registry import import_plugins, known_names
 from olmo_train.checkpoint.manifest import CONFIG_FILE
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config import RunConfig, read_config
+from olmo_train.config.files import parse_saved_config, with_free_values_typed
+from olmo_train.config.loop import EvalConfig
 from olmo_train.config.schema import convert
 from olmo_train.config.yaml_text import apply_override
 from olmo_train.data.inputs import find_tokenizer, masking_eos_id
@@ -29,29 +31,60 @@ from olmo_train.plan.setup import uses_bf16
 _BATCH_TOKENS = 8192
 
 
+def _saved_tree(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the checkpoint's own config, without what only training needs: those parts may be unknown here."""
+    text = (checkpoint.read_file(CONFIG_FILE) or b"").decode()
+    tree = parse_saved_config(text, str(checkpoint.folder / CONFIG_FILE))
+    # Nothing that a checkpoint names is imported.
+    for key in ("plugins", "callbacks", "optim", "load_path"):
+        tree.pop(key, None)
+    for key in ("loss", "objective"):
+        tree["train"].pop(key, None)
+    tree["data"]["tokenizer"] = None  # The checkpoint has its own copy.
+    return tree
+
+
+def _require_own_evaluators(tree: dict[str, Any], name: str) -> None:
+    """Refuse a plug-in's evaluator that the checkpoint's config names, if that config alone cannot build it."""
+    for label, entry in convert(EvalConfig, tree.get("eval") or {}, "eval").evaluators.items():
+        require(
+            entry["name"].lower() in known_names("evaluator"),
+            f"{name} has the evaluator {entry['name']!r} from a plug-in, and a checkpoint never imports one. "
+            "If you trust that code, pass it with --plugin; or choose others with --data, --task or --config",
+        )
+        require(
+            "${oc.env:" not in str(entry),
+            f"eval.evaluators.{label} reads the environment, which a checkpoint's config may not; give --config",
+        )
+
+
 def _config_for(
     weights: Weights, config_path: str | None, evaluators: dict[str, Any] | None, overrides: Sequence[str]
 ) -> RunConfig:
-    # A foreign model brings no config of ours, and what only training needs is never read here.
-    tree: dict[str, Any] = {
-        "data": {"paths": "unused", "seq_len": min(weights.model.context, 2048)},
-        "train": {"duration": 0, "global_batch_size": 1},
-    }
     if config_path:
-        tree, overrides = read_config(config_path, overrides), ()
+        tree = read_config(config_path, overrides)
+        overrides = ()
     elif isinstance(weights, Checkpoint):
-        weights.read_file(CONFIG_FILE)  # checks it
-        tree = read_config((weights.folder / CONFIG_FILE).url)
-        tree["data"]["tokenizer"] = None  # The checkpoint has its own copy.
-        # Nothing that a checkpoint names is imported, and the parts that only training needs may be unknown here.
-        tree = {key: value for key, value in tree.items() if key not in ("plugins", "callbacks", "optim")}
-        tree["train"].pop("loss", None)
-    tree |= {"model": asdict(weights.model)} | ({"eval": evaluators} if evaluators else {})
+        tree = _saved_tree(weights)
+    else:  # A foreign model brings no config of ours, and what only training needs is never read here.
+        tree = {
+            "data": {"paths": "unused", "seq_len": min(weights.model.context, 2048)},
+            "train": {"duration": 0, "global_batch_size": 1},
+        }
+
+    tree["model"] = asdict(weights.model)
+    if evaluators:
+        tree["eval"] = evaluators
     for override in overrides:
         tree = apply_override(tree, override)
+    if overrides:
+        tree = with_free_values_typed(tree, as_written=tree)
+
     import_plugins(convert(list[str], tree.get("plugins"), "plugins"))
     weights.require_plugins()
-    return RunConfig.from_dict(tree | {"extra": weights.model.extra})
+    if not config_path:
+        _require_own_evaluators(tree, weights.name)
+    return RunConfig.from_dict(tree | {"extra": weights.model.extra}, offline=True)
 
 
 def evaluate_checkpoint(

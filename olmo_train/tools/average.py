@@ -19,6 +19,7 @@ from olmo_train.checkpoint.manifest import (
     Manifest,
     Permanent,
     candidates,
+    data_of_average,
     file_name,
     read_manifest,
     step_of_folder,
@@ -27,7 +28,6 @@ from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.snapshot import DTYPE_CODES, Snapshot
 from olmo_train.checkpoint.writer import with_shares, write_snapshot
 from olmo_train.data.files.tokens import TOKENIZER_FILE
-from olmo_train.data.history import cursors_after, with_also_seen
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.model.transformer import Transformer
 from olmo_train.storage import Location, locate
@@ -205,8 +205,7 @@ def _write(
 def _manifest(manifests: list[Manifest]) -> Manifest:
     """Return the first manifest without an optimizer, and as far on as the one that has seen the most tokens."""
     furthest = max(manifests, key=lambda manifest: manifest.progress.tokens)
-    seen = (cursor for each in manifests for cursor in cursors_after(each.data, each.progress.next_position))
-    data = with_also_seen(furthest.data, seen)
+    data = data_of_average(furthest, manifests)
     averaged = replace(manifests[0], progress=furthest.progress, data=data, callbacks=furthest.callbacks)
     averaged = replace(averaged, optimizer="", optimizer_updates=0, optimizer_description={}, frozen=[])
     return replace(averaged, shards=1, replicas=1, permanent=Permanent(), peaks={})

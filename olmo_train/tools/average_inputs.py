@@ -34,7 +34,7 @@ def _require_alike(what: str, described: list[tuple[str, Mapping[str, object]]],
 
 def require_same_extra(checkpoints: list[Checkpoint]) -> None:
     advice = ". If no part of the model reads that, pass --allow-other-extra to keep the first one's"
-    _require_alike("settings for plug-ins", [(c.name, {"extra": c.model.extra}) for c in checkpoints], advice)
+    _require_alike("settings for plug-ins", [(c.name, {"extra": c.manifest.extra}) for c in checkpoints], advice)
 
 
 def require_same_architecture(checkpoints: list[Checkpoint]) -> None:

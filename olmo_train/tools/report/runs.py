@@ -19,9 +19,9 @@ from olmo_train.checkpoint.manifest import CONFIG_FILE, Manifest, newest_manifes
 from olmo_train.checkpoint.progress import Change, Progress
 from olmo_train.checkpoint.run_folder import check_version
 from olmo_train.config import RunConfig
-from olmo_train.config.files import with_free_values_typed
+from olmo_train.config.files import parse_saved_config
 from olmo_train.config.schema import convert, flatten
-from olmo_train.config.yaml_text import MAX_BYTES, parse_yaml
+from olmo_train.config.yaml_text import MAX_BYTES
 from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.metrics.history import METRICS_FILE, PEAK_GRAD_NORM, PEAK_LOSS, parse_rows
 from olmo_train.plan.steps import Plan
@@ -111,7 +111,7 @@ def _measure(run: Run, config: RunConfig, saved: Manifest | None) -> None:
     with suppress(UserError):
         run.parameters, run.active_parameters = model.n_parameters, model.active_parameters
         run.flops = float(progress.tokens * model.flops_per_token(config.data.seq_len))
-    epoch_size = saved.data["epoch_size"] if saved else 1
+    epoch_size = saved.epoch_size if saved else 1
     run.is_unfinished = progress.step < Plan(config, epoch_size, progress).steps
 
 
@@ -120,8 +120,7 @@ def read_run(path: str) -> Run:
     file, config_file = folder / METRICS_FILE, folder / CONFIG_FILE
     require(file.exists() or config_file.exists(), f"{folder} is not a run folder: it has no {METRICS_FILE}")
     check_version(folder)
-    tree = parse_yaml(config_file.read_text(MAX_BYTES), str(config_file)) if config_file.exists() else None
-    tree = tree if isinstance(tree, dict) else {}
+    tree = parse_saved_config(config_file.read_text(MAX_BYTES), str(config_file)) if config_file.exists() else {}
     run = Run(str(tree.get("run_name") or folder.name), flatten(tree), *_read_metrics(file), read_changes(folder))
 
     saved = newest_manifest(folder)
@@ -129,5 +128,5 @@ def read_run(path: str) -> Run:
         with suppress(MissingError, ValueError):  # A running job may have deleted that checkpoint by now.
             run.tokenizer = _tokenizer_hash(folder, saved)
     with suppress(UserError):  # A saved config never imports its plug-ins.
-        _measure(run, convert(RunConfig, with_free_values_typed(tree, as_written=tree)), saved)
+        _measure(run, convert(RunConfig, tree), saved)
     return run
