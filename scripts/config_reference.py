@@ -24,8 +24,8 @@ INTRODUCTION = f"""\
 - `extends` names one file or a list, relative to this file, or a shipped config such as `olmo2-7b.yaml`. Later
   files win. Mappings merge key by key, and a list is replaced whole.
 - An override is `a.b=value` or `--a.b=value`. A number in a key indexes a list.
-- `${{model.d_model}}` reads another key, and `${{oc.env:NAME}}` an environment variable. The run saves the
-  resolved value, in its `config.yaml` and to W&B, so [a secret](services.md#secrets) is safe only in a URL.
+- `${{model.d_model}}` reads another key, and `${{oc.env:NAME}}` an environment variable. Under
+  `extra`, `callbacks` and `log`, the run [saves the reference](changing.md#variables-in-a-config) and not the text.
 - The key's type decides what a value means: `2e3` and `2_000` are counts, `FP32` is `fp32`, and a run named `no` or
   `1.10` keeps that name. Paths are relative to the working folder, and may begin with `~`.
 - A config may have {MAX_BYTES >> 20} MiB a file, {MAX_EXTENDED_FILES} files and {MAX_DEPTH} levels. Once its aliases \

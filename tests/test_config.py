@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -7,7 +8,6 @@ from olmo_train import RunConfig, UserError
 from olmo_train.base.errors import redact
 from olmo_train.config import read_config, shipped_configs
 from olmo_train.config.model import MODEL_LIMITS, chunk_tokens
-from tests.support.lab import fit
 from tests.support.ranks import ROOT
 
 CLEAN = """\
@@ -199,20 +199,41 @@ def test_the_largest_vocabulary_has_a_chunk_size():
     assert chunk_tokens(MODEL_LIMITS["vocab_size"], "cpu") == 512
 
 
-def test_a_run_made_in_python_saves_under_its_name_unless_it_is_already_in_runs_run(lab, monkeypatch, capfd):
-    monkeypatch.chdir(lab.folder)
-    tree = read_config(lab.file, ["train.duration=1"])
+def test_a_run_made_in_python_saves_under_its_name(lab):
+    tree = read_config(lab.file)
     del tree["save_folder"]
-    fit(RunConfig.from_dict(tree | {"run_name": "old", "save_folder": "runs/run"}))
     new = RunConfig.from_dict(tree | {"run_name": "new"})
     assert new.save_folder == "runs/new"
     assert RunConfig(run_name="new", model=new.model, data=new.data, train=new.train).save_folder == "runs/new"
-    assert RunConfig.from_dict(tree | {"run_name": "old"}).save_folder == "runs/run"
-    assert "move that folder to runs/old" in capfd.readouterr().err
-    (lab.folder / "runs/run").rename("runs/old")
-    assert RunConfig.from_dict(tree | {"run_name": "old"}).save_folder == "runs/old"
 
 
 def test_the_config_reference_is_up_to_date():
     made = subprocess.run([sys.executable, ROOT / "scripts/config_reference.py"], capture_output=True, check=True)
     assert made.stdout == (ROOT / "docs/config.md").read_bytes(), "run `make docs`"
+
+
+def test_a_replaced_config_shares_and_changes_nothing(lab):
+    config = lab.config("extra={sizes: [1]}")
+    before = config.to_dict()
+    variant = replace(config, optim=replace(config.optim, mup_base_width=8), extra={"sizes": [2]})
+    assert (variant.model.width_ratio, variant.model.extra) == (4, {"sizes": [2]})
+    assert (config.model.width_ratio, config.model.extra) == (1, {"sizes": [1]})
+
+    twin = replace(config)
+    twin.extra["sizes"].append(3)
+    twin.data.paths.append("more")
+    twin.optim.schedule.final = 0.5
+    twin.model.rope.theta = 1.0
+    assert config.to_dict() == before
+    assert twin.model.extra == {"sizes": [1, 3]}
+
+
+@pytest.mark.parametrize("character", ["\\n", "\\r", "\\0", "\\u2028", "\\x85"])
+@pytest.mark.parametrize(
+    "override",
+    ['run_name="aXb"', 'save_folder="aXb"', 'data.paths=["aXb"]', 'eval.sets={"aXb": {paths: [c]}}'],
+)
+def test_a_name_cannot_forge_a_line_of_the_log(lab, override, character):
+    with pytest.raises(UserError, match="a line break or a NUL") as refusal:
+        lab.config(override.replace("X", character))
+    assert str(refusal.value).isprintable()

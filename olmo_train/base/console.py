@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TextIO
 
-from olmo_train.base.errors import escape_controls, redact
+from olmo_train.base.errors import escape_controls, hide_secrets, redact
 
 
 def is_first_rank() -> bool:
@@ -23,7 +23,7 @@ def show(text: str) -> None:
 def write_or_drop(stream: TextIO, line: str) -> None:
     """Prints a line that is not worth a run: a closed pipe or terminal, or a full disk, raises nothing."""
     try:
-        print(escape_controls(redact(line)), file=stream, flush=True)
+        print(escape_controls(redact(hide_secrets(line))), file=stream, flush=True)
     except OSError as error:
         if error.errno in (errno.EPIPE, errno.EIO):
             discard_output(stream)

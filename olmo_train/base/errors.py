@@ -9,6 +9,27 @@ _URL_USER = re.compile(r"(?<=://)(?:[^/?\s:@[]*:(?!\d*(?:[/?\s:,;)'\"]|$))(?:(?!
 _URL_QUERY = re.compile(rf"((?:(?<!s3|gs|hf)://|with url: /){_IN_URL}*)\?\S*[^\s'\":;,)\]]", re.IGNORECASE)
 _STORE_SIGNATURE = re.compile(rf"((?:s3|gs|hf)://{_IN_URL}*)\?\S*(?:Signature|token)=[^\s'\"]*", re.IGNORECASE)
 _CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_OR_LINE_BREAK = re.compile(r"[\0-\x1f\x7f-\x9f\u2028\u2029]")
+_SHORTEST_HIDDEN = 8  # A shorter value would be found inside ordinary words.
+_secrets: dict[str, str] = {}  # Each value that a config took from the environment, and its reference.
+
+
+def remember_secret(value: str, reference: str) -> None:
+    """Has every later message of this process show `reference` in place of `value`."""
+    if len(value) >= _SHORTEST_HIDDEN:
+        _secrets[value] = reference
+
+
+def hide_secrets(text: str) -> str:
+    """Returns `text` with a reference in place of each remembered secret."""
+    for value in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(value, _secrets[value])
+    return text
+
+
+def on_one_line(text: str) -> str:
+    """Returns `text` with its line breaks and other control characters spelled out."""
+    return _CONTROL_OR_LINE_BREAK.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def redact(text: str) -> str:
@@ -25,7 +46,7 @@ class UserError(Exception):
     """A problem whose message names its cause. The command line prints it alone and exits 2."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(escape_controls(redact(message)))
+        super().__init__(escape_controls(redact(hide_secrets(message))))
 
 
 def require(condition: object, message: str) -> None:

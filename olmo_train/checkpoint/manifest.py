@@ -11,16 +11,18 @@ from typing import Any
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.checkpoint.progress import Change, GuardState, Progress
+from olmo_train.checkpoint.row_note import with_note
 from olmo_train.config.loop import CheckpointConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.schema import convert
+from olmo_train.config.variables import GuardedValues, describe_secrets, references_in, with_known_secrets
 from olmo_train.data.history import SourceSummary, cursors_after, with_also_seen
 from olmo_train.data.mixture import Mixture
 from olmo_train.data.tokenizer_extras import Extras
 from olmo_train.storage import Location, MissingError
 
 FORMAT = "olmo_train.checkpoint"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 CONFIG_FILE = "config.yaml"
 BLOCK_BYTES = 4 << 20
@@ -112,9 +114,20 @@ class Manifest:
     callbacks: dict[str, Any] = field(default_factory=dict)
     optimizer_description: dict[str, Any] = field(default_factory=dict)
     tokenizer_extras: Extras = field(default_factory=Extras)
+    # Version 3 adds the rest.
+    began_in_version: int = 2  # The run keeps the defaults of the release that wrote this version.
+    references: dict[str, str] = field(default_factory=dict)  # in `extra`, each with a hash of its value or none
+    from_seed: bool = False  # whether the run is known to have begun with the seed's weights, and not with load_path's
+    finished_at: int = 0  # the last step at which the run was complete, before any extension
+    unlogged: dict[str, Any] = field(default_factory=dict)  # this step's row of metrics, if the save came before it
 
     def __post_init__(self) -> None:
-        self.model.extra = self.model.extra or self.extra
+        if self.model.extra:  # It is being saved. Only a model with plug-ins has to find its secrets again.
+            found = describe_secrets(self.model.extra, with_hashes=bool(self.model.plugin_parts))
+            self.references = found | self.references
+        elif self.extra:
+            extra = with_known_secrets(self.extra, self.references)
+            self.model.extra = GuardedValues(extra) if references_in(extra) else extra
 
     @property
     def seq_len(self) -> int:
@@ -166,7 +179,7 @@ def read_manifest(folder: Location) -> Manifest:
     if body.pop("checksum", None) != _checksum(body):
         raise DamagedError(f"{file} is damaged: its checksum does not match")
     fields = {key: value for key, value in body.items() if key not in ("format", "version")}
-    manifest: Manifest = convert(Manifest, fields)
+    manifest: Manifest = convert(Manifest, with_note(folder, fields))
     require(all(re.fullmatch(r"\w[\w.-]*", name) for name in manifest.files), f"{file} lists a path, not a name")
     return manifest
 

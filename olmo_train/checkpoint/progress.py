@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from olmo_train.base.errors import on_one_line
+
 
 @dataclass(frozen=True)
 class Rollback:
@@ -93,6 +95,6 @@ class Change:
 
     def __str__(self) -> str:
         if self.key == "data":  # The files themselves, where `new` says how they differ.
-            return f"the data has changed: {self.new}"
+            return on_one_line(f"the data has changed: {self.new}")
         old, new = (value if isinstance(value, str) else json.dumps(value) for value in (self.old, self.new))
-        return f"{self.key} was {old} and is now {new}"
+        return on_one_line(f"{self.key} was {old} and is now {new}")

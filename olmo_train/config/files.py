@@ -3,24 +3,46 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from olmo_train.base.errors import UserError, require
+from olmo_train.base.errors import UserError, on_one_line, require
 from olmo_train.base.registry import is_file_name
 from olmo_train.config import olmo
 from olmo_train.config.foreign import NATIVE_SECTIONS
 from olmo_train.config.olmo_core import run as olmo_core
 from olmo_train.config.schema import convert, guess_type
-from olmo_train.config.yaml_text import MAX_BYTES, Quoted, apply_override, check_expansion, merge, parse_yaml
+from olmo_train.config.variables import Reference, Secret, as_secret, leaves
+from olmo_train.config.yaml_text import (
+    MAX_BYTES,
+    Quoted,
+    apply_override,
+    check_expansion,
+    merge,
+    parse_yaml,
+    reads_the_environment,
+)
 from olmo_train.storage import LocalLocation, Location, locate
 
 MAX_EXTENDED_FILES = 32
 NAMED_FOLDER = "runs/${run_name}"
 _TOP_DEFAULTS = {"seed": 6198, "save_folder": NAMED_FOLDER}
+# The keys that hold plug-ins' options, which have no declared types.
+FREE_KEYS = (("extra",), ("callbacks",), ("eval", "evaluators"))
+# The keys whose text may be a secret. Other text names the run's files and parts, which it has to find again.
+_SECRET_KEYS = (*FREE_KEYS, ("log",))
+_ESCAPES = re.compile(r"(\\*)\$\{")
+
+
+class ConfigTree(dict[str, Any]):
+    """A config's plain data, and the arguments that it was read with, for a message that gives a command."""
+
+    def __init__(self, tree: dict[str, Any], arguments: Sequence[str]) -> None:
+        super().__init__(tree)
+        self.arguments = list(arguments)
 
 
 def map_text(tree: Any, change: Callable[[str], Any]) -> Any:
@@ -40,10 +62,10 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def dump_yaml(tree: dict[str, Any]) -> str:
-    """Text that loads back to the same values, even where one looks like an interpolation."""
+    """Text that loads back to the same values, even where one looks like an interpolation. A reference stays one."""
 
     def escape(text: str) -> str:
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+        return str(text) if isinstance(text, Reference) else _ESCAPES.sub(r"\1\1\\${", str(text))
 
     return yaml.dump(map_text(tree, escape), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
@@ -68,8 +90,19 @@ def _plugin_path(name: str, config: Location) -> str:
     return str(Path(config.parent.url, name).absolute())
 
 
+def _changed_at(tree: Any, written: Any, path: tuple[str, ...], change: Callable[[Any, Any], Any]) -> Any:
+    """Returns `tree` with `change(value, as written)` in place of the value at `path`, if there is one."""
+    if not path:
+        return change(tree, written)
+    key = path[0]
+    if not isinstance(tree, dict) or key not in tree:
+        return tree
+    written = written.get(key) if isinstance(written, dict) else written
+    return tree | {key: _changed_at(tree[key], written, path[1:], change)}
+
+
 def with_free_values_typed(tree: dict[str, Any], as_written: dict[str, Any]) -> dict[str, Any]:
-    """Return `tree` with numbers and booleans under `extra` and `callbacks`, except where they were quoted."""
+    """Return `tree` with numbers and booleans under the free keys, except where they were quoted."""
 
     def typed(value: Any, written: Any) -> Any:
         if isinstance(value, dict):
@@ -80,7 +113,29 @@ def with_free_values_typed(tree: dict[str, Any], as_written: dict[str, Any]) -> 
             return str(value) if isinstance(written, Quoted) else guess_type(value)
         return value
 
-    return tree | {key: typed(tree[key], as_written[key]) for key in ("extra", "callbacks") if key in tree}
+    for path in FREE_KEYS:
+        tree = _changed_at(tree, as_written, path, typed)
+    return tree
+
+
+def _with_secrets_marked(tree: dict[str, Any], as_written: dict[str, Any]) -> dict[str, Any]:
+    """Returns `tree`, in which a value from the environment knows its reference if its key may hold a secret."""
+
+    def marked(value: Any, written: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(written, dict):
+            return {key: marked(item, written[key], (*path, key)) for key, item in value.items()}
+        if isinstance(written, list):
+            return [marked(item, written[i], (*path, str(i))) for i, item in enumerate(value)]
+        if not (isinstance(written, str) and "${" in written and reads_the_environment(as_written, path)):
+            return value
+        value = as_secret(value, written)
+        is_whole_section = path in _SECRET_KEYS and any(isinstance(leaf, Secret) for leaf in leaves(value))
+        require(not is_whole_section, f"{'.'.join(path)} cannot come from the environment whole; write out its keys")
+        return value
+
+    for path in _SECRET_KEYS:
+        tree = _changed_at(tree, as_written, path, partial(marked, path=path))
+    return tree
 
 
 def _read_with_bases(file: Location, read: list[Location]) -> dict[str, Any]:
@@ -110,17 +165,29 @@ def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     tree = _TOP_DEFAULTS | tree | {"run_name": tree.get("run_name") or Path(file.name).stem}
     for override in overrides:
         tree = apply_override(tree, override)
-    tree = with_free_values_typed(_interpolate(tree), as_written=tree)
+    tree = _with_secrets_marked(with_free_values_typed(_interpolate(tree), as_written=tree), as_written=tree)
     if is_olmo_core:
-        return olmo_core.translate(tree, beside=file.parent)
-    return olmo.translate(tree) if is_olmo else tree
+        tree = olmo_core.translate(tree, beside=file.parent)
+    elif is_olmo:
+        tree = olmo.translate(tree)
+    return ConfigTree(tree, [os.fspath(path), *overrides])
 
 
 def parse_saved_config(text: str, origin: str) -> dict[str, Any]:
     """Returns the tree of a config that a run saved. It may be anyone's, so no other file or variable is read."""
     tree = parse_yaml(text, origin) or {}
     require(isinstance(tree, dict), f"{origin} is not a config: it must be a mapping of keys")
-    return with_free_values_typed(tree, as_written=tree)
+    tree = map_text(with_free_values_typed(tree, as_written=tree), _unescaped)
+    if isinstance(tree.get("run_name"), str):
+        tree["run_name"] = on_one_line(tree["run_name"])  # Release 0.2 took any name.
+    return dict(tree)
+
+
+def _unescaped(text: str) -> str:
+    """Undoes the escapes of `dump_yaml`. Text that it left unescaped is a reference."""
+    if any(len(backslashes) % 2 == 0 for backslashes in _ESCAPES.findall(text)):
+        return Reference(text)
+    return _ESCAPES.sub(lambda match: "\\" * (len(match[1]) // 2) + "${", str(text))
 
 
 @cache

@@ -6,22 +6,21 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
 
-from olmo_train.base.console import say
-from olmo_train.base.errors import UserError, redact, require, require_at_most
+from olmo_train.base.errors import UserError, on_one_line, require, require_at_most
 from olmo_train.base.registry import import_plugins, is_built_in, require_known
 from olmo_train.config.data import DataConfig
-from olmo_train.config.files import NAMED_FOLDER, dump_yaml, map_text, read_config
+from olmo_train.config.files import FREE_KEYS, NAMED_FOLDER, ConfigTree, dump_yaml, read_config
 from olmo_train.config.loop import CheckpointConfig, EvalConfig, GuardConfig, LogConfig, TrainConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.optim import OptimConfig
 from olmo_train.config.parallel import ParallelConfig
-from olmo_train.config.schema import convert
+from olmo_train.config.schema import convert, flatten
 from olmo_train.config.spans import parse_span, tokens_for
-from olmo_train.config.yaml_text import MAX_BYTES, merge, parse_yaml
-from olmo_train.storage import locate
+from olmo_train.config.variables import GuardedValues, references_in, require_values, without_secrets
+from olmo_train.config.yaml_text import merge
 
 MAX_STEP_TOKENS = 1 << 34
 SECTION_LIMITS = {
@@ -45,14 +44,14 @@ class RunConfig:
     """`load_path` brings the optimizer's state, if it has one."""
     load_progress: bool = True
     """`load_path` brings the step, and with it the schedule's and the data's position, if it has them."""
-    load_data_position: bool = False
-    """With `load_progress: false`, each source [goes on](changing.md#annealing) from its first unseen sample."""
+    load_data_position: bool | Literal["auto"] = False
+    """With `load_progress: false`, each source [goes on](changing.md#annealing) with unseen tokens. `true` insists."""
     load_resize_vocab: bool = False
     """Let `model.vocab_size` differ from `load_path`'s. New tokens start from the mean of the old ones' rows."""
     plugins: list[str] = field(default_factory=list)
     """[Plug-ins](plugins.md) to import: files, relative to the config that names them, or module names."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """Free for plug-ins, and saved with the run."""
+    """Free for plug-ins, and saved with the run. `load_path` brings the keys that are not set here."""
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     """Each has a registered `name`. Its other keys go to the constructor."""
     model: ModelConfig
@@ -66,10 +65,18 @@ class RunConfig:
     log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
+        # `dataclasses.replace` hands over the sections of another config, which must be neither shared nor changed.
+        for section in fields(self):
+            setattr(self, section.name, deepcopy(getattr(self, section.name)))
+        # What the config was read from, if it was: the command's arguments, and the dotted keys that were given.
+        self.arguments: list[str] = []
+        self.given_keys: set[str] = set()
+
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}")
         require(self.run_name and self.save_folder, "run_name and save_folder must not be empty")
         if self.save_folder == NAMED_FOLDER:
-            self.save_folder = _default_folder(self.run_name)
+            self.save_folder = f"runs/{self.run_name}"
+        _require_one_line(self.run_name, "run_name")
         for section, limits in SECTION_LIMITS.items():
             require_at_most(section, getattr(self, section), limits)
         step_tokens = self.train.global_batch_size * self.data.seq_len
@@ -78,7 +85,7 @@ class RunConfig:
             f"train.global_batch_size × data.seq_len is {step_tokens:,}, above the limit of {MAX_STEP_TOKENS:,}",
         )
         require(all(isinstance(entry.get("name"), str) for entry in self.callbacks), "each of callbacks needs a name")
-        self.model.extra = self.extra
+        self.model.extra = GuardedValues(self.extra) if references_in(self.extra) else self.extra
         self.model.width_ratio = self.model.d_model / (self.optim.mup_base_width or self.model.d_model)
         require(
             self.model.width_ratio == 1 or self.model.norm_affine or not self.model.tie_embeddings,
@@ -98,16 +105,29 @@ class RunConfig:
 
     @classmethod
     def from_dict(cls, tree: dict[str, Any], *, offline: bool = False) -> "RunConfig":
-        """Check a config that the user gave, and import its plug-ins. A checkpoint's config never comes here."""
+        """Checks a config, and imports its plug-ins. `offline`, it takes nothing from `load_path`."""
+        given = tree
+        if not offline:
+            require_values(tree, "the config")
+            _require_plain_names(tree)
         if "save_folder" not in tree:
-            tree = tree | {"save_folder": _default_folder(convert(str, tree.get("run_name", cls.run_name), "run_name"))}
-        if model_comes_from_load_path(tree) and not offline:
-            from olmo_train.interop.weights import stored_model
+            run_name = convert(str, tree.get("run_name", cls.run_name), "run_name")
+            tree = tree | {"save_folder": f"runs/{run_name}"}
 
-            stored = stored_model(tree["load_path"], tree["save_folder"])
-            tree = tree | {"model": _changed_model(stored, tree.get("model") or {})}
+        if model_comes_from_load_path(tree) and not offline:
+            stored = _stored_model(tree)
+            tree = _with_extra_of(stored, tree) | {"model": _changed_model(stored, tree.get("model") or {})}
         config: RunConfig = convert(cls, _with_points_in_tokens(tree))
         config.load_plugins()
+
+        has_own_model = not model_comes_from_load_path(given)
+        if config.load_path and has_own_model and (config.plugins or config.uses_plugins) and not offline:
+            with suppress(UserError):  # If the run needs `load_path`, its start says what is wrong with that.
+                tree = _with_extra_of(_stored_model(tree), tree)
+            config = convert(cls, _with_points_in_tokens(tree))
+
+        config.arguments = given.arguments if isinstance(given, ConfigTree) else []
+        config.given_keys = set(flatten(given))
         return config
 
     def load_plugins(self) -> None:
@@ -131,11 +151,53 @@ class RunConfig:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, without the passwords and signatures that URLs may hold."""
-        return map_text(asdict(self), redact)
+        """Plain data, with references in place of secrets, and without the passwords and signatures of URLs."""
+        return dict(without_secrets(asdict(self)))
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())
+
+
+def _require_one_line(text: str, key: str) -> None:
+    """Refuses a line break, or a NUL, which no path may hold. Messages spell out the other control characters."""
+    is_one_line = "".join(text.splitlines()) == text and "\0" not in text
+    require(is_one_line, f"{on_one_line(key)} holds a line break or a NUL: {on_one_line(text)}")
+
+
+def _require_plain_names(tree: Any, path: tuple[str, ...] = ()) -> None:
+    """Refuses a name, a label or a path that could forge a line of a log. Plug-ins' options may hold any text."""
+    if path in FREE_KEYS:
+        return
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            _require_one_line(str(key), f"a key of {'.'.join(path) or 'the config'}")
+            _require_plain_names(value, (*path, str(key)))
+    elif isinstance(tree, list | tuple):
+        for value in tree:
+            _require_plain_names(value, path)
+    elif isinstance(tree, str):
+        is_name = path[-1] in ("save_folder", "load_path", "paths", "label_masks", "tokenizer") or "tasks" in path
+        if is_name:
+            _require_one_line(tree, ".".join(path))
+
+
+def _stored_model(tree: dict[str, Any]) -> ModelConfig:
+    from olmo_train.interop.weights import stored_model
+
+    return stored_model(tree["load_path"], tree["save_folder"])
+
+
+def _with_extra_of(stored: ModelConfig, tree: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with the stored model's `extra` under its own, except for values that were not saved."""
+
+    def known(values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: known(value) if isinstance(value, dict) else value
+            for key, value in values.items()
+            if isinstance(value, dict) or not references_in(value)
+        }
+
+    return tree | {"extra": merge(known(stored.extra), tree.get("extra") or {})}
 
 
 def _changed_model(stored: ModelConfig, changes: dict[str, Any]) -> dict[str, Any]:
@@ -160,17 +222,6 @@ def _with_points_in_tokens(tree: dict[str, Any]) -> dict[str, Any]:
                 multiple = parse_span(stage[key], f"{section}.{name}.{key}", "tokens, xC").amount
                 stage[key] = tokens_for(multiple, model.active_parameters)
     return tree
-
-
-def _default_folder(run_name: str) -> str:
-    """Returns `runs/NAME`, or `runs/run` if the run is there: release 0.1 put every run made in Python in that."""
-    saved = locate("runs/run/config.yaml")
-    with suppress(UserError):
-        tree = parse_yaml(saved.read_text(MAX_BYTES), str(saved)) if run_name != "run" else None
-        if isinstance(tree, dict) and tree.get("run_name") == run_name:
-            say(f"Run {run_name} goes on in runs/run. To have it under its name, move that folder to runs/{run_name}")
-            return "runs/run"
-    return f"runs/{run_name}"
 
 
 def model_comes_from_load_path(tree: dict[str, Any]) -> bool:

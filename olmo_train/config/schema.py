@@ -10,7 +10,8 @@ from decimal import Decimal
 from functools import cache
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from olmo_train.base.errors import UserError, redact, require
+from olmo_train.base.errors import UserError, hide_secrets, redact, require
+from olmo_train.config.variables import Reference, Secret
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -39,7 +40,8 @@ def convert(kind: Any, value: Any, key: str = "") -> Any:
                 return _scalar(option, value)
             except (ValueError, ArithmeticError, KeyError):
                 continue
-    raise UserError(f"{key} must be {' or '.join(map(_describe, options))}, not {redact(repr(value)):.80}")
+    shown = value.reference if isinstance(value, Secret) else redact(hide_secrets(repr(value)))
+    raise UserError(f"{key} must be {' or '.join(map(_describe, options))}, not {shown:.80}")
 
 
 def _plain_data(value: Any, key: str) -> Any:
@@ -62,7 +64,7 @@ def guess_type(text: str) -> Any:
 def _scalar(kind: Any, value: str | float) -> Any:
     text = str(value).strip().lower()
     if kind is str:
-        return str(value)
+        return value if isinstance(value, str) and isinstance(value, Secret | Reference) else str(value)
     if kind is bool:
         return _BOOLEANS[text]
     if get_origin(kind) is Literal and text in get_args(kind):

@@ -21,6 +21,9 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _NAMED = ("sources", "weights", "sets", "tasks")
 # A key that an interpolation reads: its leading dots, and its name.
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.values)\s*:[\s'\"]*)?(\.*)([\w.\[\]-]+)['\"\s]*[,}]")
+# The mapping that an interpolation such as ${tokens.${site}} chooses from.
+_CHOICE = re.compile(r"\$\{\s*(\.*)([\w.-]+)[.\[]\$\{")
+_ESCAPED = re.compile(r"(?<!\\)(?:\\\\)*\\\$\{")
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:[\s'\"]*(\w+)")
 
 
@@ -119,7 +122,7 @@ def check_expansion(tree: dict[str, Any]) -> None:
                 own, parts = keys, [(*path, key) for key in keys]
             else:
                 own = [str(node), *(os.environ.get(name, "") for name in _VARIABLE.findall(str(node)))]
-                parts = [(*path[: -len(up)], *re.findall(r"[\w-]+", name)) for up, name in _REFERENCE.findall(own[0])]
+                parts = _paths_read(_REFERENCE.findall(own[0]), path)
             counts = [(1, sum(len(text.encode(errors="replace")) for text in own))]
             counts += [size(part, depth + 1) for part in parts]
             sizes[path] = (sum(values for values, _ in counts), sum(length for _, length in counts))
@@ -131,6 +134,33 @@ def check_expansion(tree: dict[str, Any]) -> None:
         length <= MAX_EXPANDED_BYTES,
         f"aliases and interpolations expand the config past the limit of {MAX_EXPANDED_BYTES >> 20} MiB",
     )
+
+
+def _paths_read(references: list[tuple[str, str]], path: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Returns the keys that the interpolations at `path` name, each of which is its leading dots and the rest."""
+    return [(*path[: -len(dots)], *re.findall(r"[\w-]+", name)) for dots, name in references]
+
+
+def reads_the_environment(tree: dict[str, Any], path: tuple[str, ...]) -> bool:
+    """Returns whether the value at `path` takes from a variable that is set, itself or through other keys."""
+    pending = [path]
+    visited = {path}
+    while pending:
+        path = pending.pop()
+        node = _node_at(tree, path)
+        if isinstance(node, dict | list):
+            keys = node if isinstance(node, dict) else map(str, range(len(node)))
+            read = [(*path, key) for key in keys]
+        else:
+            text = _ESCAPED.sub("", str(node))
+            names = _VARIABLE.findall(text)
+            has_computed_name = len(re.findall(r"\$\{\s*oc\.env", text)) > len(names)
+            if has_computed_name or any(name in os.environ for name in names):
+                return True
+            read = _paths_read(_REFERENCE.findall(text) + _CHOICE.findall(text), path)
+        pending += set(read) - visited
+        visited.update(read)
+    return False
 
 
 def _node_at(node: Any, path: tuple[str, ...]) -> Any:

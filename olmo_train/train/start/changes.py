@@ -13,10 +13,10 @@ from olmo_train.checkpoint.lease import Lease
 from olmo_train.checkpoint.manifest import CONFIG_FILE
 from olmo_train.checkpoint.progress import Change, Progress
 from olmo_train.config import RunConfig
-from olmo_train.config.files import with_free_values_typed
+from olmo_train.config.files import parse_saved_config
 from olmo_train.config.schema import convert, differences
 from olmo_train.config.spans import parse_span
-from olmo_train.config.yaml_text import parse_yaml
+from olmo_train.config.variables import hidden_like, without_secrets
 from olmo_train.metrics.history import parse_rows
 from olmo_train.storage import Location, MissingError
 
@@ -27,7 +27,7 @@ CHANGES_FILE = "changes.jsonl"
 # Every other key affects learning, so a new key counts until it is listed here.
 _NO_EFFECT_ON_LEARNING = (
     *("run_name", "save_folder", "plugins", "parallel.*", "checkpoint.*", "eval.*", "log.*"),
-    *("train.stop_at", "train.time_limit_minutes", "train.micro_batch_size"),
+    *("train.stop_at", "train.time_limit_minutes", "train.micro_batch_size", "train.device"),
     *("train.compile", "train.compile_cache", "train.activation_checkpointing", "train.deterministic"),
     *("model.max_seq_len", "model.vocab_size"),  # They only limit what may be fed in.
     "load_*",  # A resume does not use them.
@@ -42,8 +42,7 @@ def saved_config(checkpoint: "Checkpoint") -> RunConfig | None:
     """Returns the config that a checkpoint was saved with, if it loads. A key newer than the file gets its default."""
     file, text = checkpoint.folder / CONFIG_FILE, checkpoint.read_file(CONFIG_FILE) or b""
     try:
-        tree = parse_yaml(text.decode(), str(file)) or {}
-        return convert(RunConfig, with_free_values_typed(tree, as_written=tree))
+        return convert(RunConfig, parse_saved_config(text.decode(), str(file)))
     except UserError as error:
         warn(f"cannot tell whether the config differs from {file}: {error}")
         return None
@@ -60,9 +59,10 @@ def changed_keys(old: RunConfig, new: RunConfig, progress: Progress) -> list[Cha
     """Returns a change, from `progress` on, for each key that affects learning and differs."""
     # A resume refuses any real change of these, so a difference is a default that was spelled out.
     fixed = [f"model.{key}" for key in new.model.architecture() | new.model.context_settings()]
+    before = without_secrets(hidden_like(asdict(old), asdict(new)))
     return [
         Change(progress.step, progress.tokens, key, was, now)
-        for key, (was, now) in differences(old.to_dict(), new.to_dict()).items()
+        for key, (was, now) in differences(before, new.to_dict()).items()
         if _meaning(was) != _meaning(now)
         and not (key == "train.precision" and "auto" in (was, now))  # That follows the device, which may change.
         and not any(fnmatchcase(key, pattern) for pattern in (*_NO_EFFECT_ON_LEARNING, *fixed))

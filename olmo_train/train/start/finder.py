@@ -9,6 +9,7 @@ from typing import Any
 from olmo_train.base.console import say, warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.checkpoint.manifest import (
+    VERSION,
     DamagedError,
     Manifest,
     Permanent,
@@ -52,6 +53,7 @@ class Start:
     callbacks: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     data_history: DataHistory = field(default_factory=DataHistory)
+    began_in_version: int = VERSION  # of the checkpoint format: a run keeps the defaults that it began with
     # The rest is set when the start is a checkpoint in the run's own folder.
     manifest: Manifest | None = None
     saved_config: RunConfig | None = None
@@ -170,6 +172,7 @@ class StartFinder:
         self._restore(checkpoint, with_optimizer=True)
         tokenizer = with_extras_of(tokenizer, self.tokenizer)
         start = Start(str(folder), saved.progress, saved.guard, tokenizer, saved.callbacks)
+        start.began_in_version = saved.began_in_version
         return replace(start, data_history=DataHistory.of(saved.data), manifest=saved, saved_config=old)
 
     def _compared_with_config(self, start: Start) -> Start:
