@@ -17,14 +17,21 @@ from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.data.files.tokens import TOKENIZER_FILE, TokenFile
 from olmo_train.data.tokenizer_extras import Extras, read_extras, read_hf_extras, token_text, write_extras
+from olmo_train.data.vocabulary import add_tokens, is_spare, renamed_ids, with_new_names
 from olmo_train.storage import Location, locate
 from olmo_train.storage.hub import hub_file, is_hub_id
 
 EOS = "<|endoftext|>"
 BOS = "<|beginoftext|>"
-USUAL_EOS = (EOS, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
+USUAL_EOS = (
+    *(EOS, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "<EOS_TOKEN>"),
+    *("<\uff5cend▁of▁sentence\uff5c>", "[SEP]"),  # DeepSeek's has full-width bars.
+)
 _USUAL_BOS = (BOS, "<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", "<|bos|>", "[CLS]")
 _CHAT_MARKER = re.compile(r"im_(start|end)|\beo[tm](_id)?\b|(start|end)_of_turn|<\|(end|return)\|>", re.IGNORECASE)
+# GPT-2's rule for splitting words, except that a combining mark or a joiner stays with its letter.
+_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_BYTE_TOKEN = re.compile("<0x..>")
 _MAX_BYTES = 256 << 20
 _MAX_VOCAB = 1 << 26
 
@@ -101,7 +108,7 @@ class Tokenizer:
         return {key: text for key, text in named.items() if text}
 
     def is_chat_marker(self, token: str) -> bool:
-        in_template = token in (self.extras.chat_template or "")
+        in_template = any(token in template for template in self.extras.chat_templates.values())
         return token not in USUAL_EOS + _USUAL_BOS and (in_template or bool(_CHAT_MARKER.search(token)))
 
     def with_bos(self, bos: bool) -> "Tokenizer":
@@ -136,6 +143,10 @@ class Tokenizer:
         """As `encode` with `special_tokens`, and with the characters that each token stands for."""
         return self._offsets_engine.encode_batch(texts, add_special_tokens=False)
 
+    def spells_a_byte(self, index: int) -> bool:
+        """Returns whether a token is one of the <0x..> by which some tokenizers spell what they have no token for."""
+        return bool(_BYTE_TOKEN.fullmatch(self.engine.id_to_token(index) or ""))
+
     def encode_prompt(self, text: str, with_template: bool) -> list[int]:
         """Returns a prompt's ids, after the model's BOS if it has one. The template is tokenizer.json's own."""
         ids = self._markup_engine.encode(text, add_special_tokens=with_template).ids
@@ -155,7 +166,7 @@ class Tokenizer:
             elif byte_level:
                 lengths[index] = len(token)
             else:
-                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+                lengths[index] = 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
         return lengths[:size]
 
 
@@ -182,6 +193,10 @@ def train_bpe(texts: Iterable[str], vocab_size: int, bos: bool = False) -> Token
     require(vocab_size >= least, f"a byte-level vocabulary needs at least {least} entries, not {vocab_size}")
     require(vocab_size <= _MAX_VOCAB, f"--vocab-size is {vocab_size:,}, above the limit of {_MAX_VOCAB:,}")
     engine = _byte_level(models.BPE())
+    words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    engine.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
@@ -200,7 +215,10 @@ def _parse(file: Location, eos_id: int | None) -> Tokenizer:
 
 
 def _add_hf_extras(tokenizer: Tokenizer, find: Callable[[str], Location]) -> Tokenizer:
-    tokenizer.extras = read_hf_extras(find, lambda token: tokenizer.first_id(token) is not None)
+    """Returns the tokenizer with what the other files of its folder say, including the tokens that they add."""
+    tokenizer.extras = read_hf_extras(find, tokenizer.engine.get_added_tokens_decoder())
+    if add_tokens(tokenizer.engine, tokenizer.extras.settings):
+        tokenizer = replace(tokenizer, text=tokenizer.engine.to_str())
     if tokenizer.eos_id is None:
         tokenizer.eos_id = tokenizer.first_id(tokenizer.extras.token("eos"), *USUAL_EOS)
     return tokenizer
@@ -235,7 +253,46 @@ def with_extras_of(model: Tokenizer | None, data: Tokenizer | None) -> Tokenizer
     """
     if not (model and data):
         return data or model
-    return replace(data, extras=model.extras.over(data.extras).with_template_of(data.extras))
+    extras = model.extras.over(data.extras).with_template_of(data.extras)
+    renamed = {} if model.digest == data.digest else renamed_ids(model.engine, data.engine)
+    if not renamed:
+        return replace(data, extras=extras)
+
+    # The names that mean something are kept: a base model's text must not undo its chat model's markers.
+    if all(is_spare(in_data) for _, in_data in renamed.values()) and data.vocab_size <= model.vocab_size:
+        text = model.text
+        new_names = {in_data: in_model for in_model, in_data in renamed.values()}
+    else:
+        text = data.text
+        new_names = dict(renamed.values())
+    return Tokenizer(text, data.eos_id, replace(extras, settings=with_new_names(extras.settings, new_names)))
+
+
+def check_same_tokenizer(ours: Tokenizer | None, other: Tokenizer | None, whose: str) -> None:
+    """Refuses tokenizers in which an id means different things. One may add tokens, or rename spare ones."""
+    if not (ours and other) or ours.digest == other.digest:
+        return
+    renamed = renamed_ids(ours.engine, other.engine)
+    markers = (ours.added_ids & other.added_ids) - {*other.stop_ids, other.bos_id}
+
+    def describe(ids: list[int]) -> str:
+        listed = [f"id {index} is {renamed[index][0]!r} here and {renamed[index][1]!r} there" for index in ids[:10]]
+        return ", ".join(listed) + (f", and {len(ids) - 10:,} more" if len(ids) > 10 else "")
+
+    def is_free(index: int) -> bool:
+        here, there = renamed[index]
+        has_moved = (other.first_id(here) is not None and not is_spare(here)) or (
+            ours.first_id(there) is not None and not is_spare(there)
+        )
+        return not has_moved and (is_spare(here) or is_spare(there) or index in markers)
+
+    if clashes := [index for index in renamed if not is_free(index)]:
+        raise UserError(
+            f"the data was made by another tokenizer than that of {whose}: {describe(clashes)}. "
+            "Prepare the data with that tokenizer"
+        )
+    if renamed:
+        warn(f"the data's tokenizer renames tokens of {whose}: {describe(list(renamed))}")
 
 
 def _extras_beside(files: list[TokenFile], digest: str) -> Extras:
@@ -244,7 +301,7 @@ def _extras_beside(files: list[TokenFile], digest: str) -> Extras:
         saved = pool.map(lambda folder: read_extras(folder, digest), folders)
         found = {folder: one[1] if one else Extras() for folder, one in zip(folders, saved, strict=True)}
     chats = {file.location.parent for file in files if file.is_chat}
-    by_template = {extras.chat_template: folder for folder, extras in found.items() if folder in chats}
+    by_template = {str(extras.chat_templates): folder for folder, extras in found.items() if folder in chats}
     if len(by_template) > 1:
         first, second, *_ = by_template.values()
         warn(f"{first} and {second} were prepared with different chat templates; the model keeps that of {first}")

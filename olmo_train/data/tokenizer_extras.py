@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from tokenizers import AddedToken
+
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.config.schema import convert
@@ -18,6 +20,8 @@ VERSION = 1
 SETTINGS_FILE = "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+ADDED_TOKENS_FILE = "added_tokens.json"
 TOKEN_MAP_FILE = "special_tokens_map.json"
 TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _MAX_BYTES = 16 << 20
@@ -49,7 +53,7 @@ class Extras:
         """Returns these with the template of `data`, and the tokens that it names, if it spelled conversations."""
         if not data.turn_end_ids:
             return self
-        keys = {"chat_template", *re.findall(r"\w+_token\b", data.chat_template or "")}
+        keys = {"chat_template", *re.findall(r"\w+_token\b", " ".join(data.chat_templates.values()))}
         settings = {key: value for key, value in self.settings.items() if key not in keys}
         settings |= {key: value for key, value in data.settings.items() if key in keys}
         return replace(self, settings=settings, turn_end_ids=data.turn_end_ids)
@@ -59,11 +63,18 @@ class Extras:
         return token_text(self.settings.get(f"{role}_token"))
 
     @property
+    def chat_templates(self) -> dict[str, str]:
+        """The templates by name. `default` spells a conversation, and `tool_use`, if there is one, one with tools."""
+        given = self.settings.get("chat_template")
+        if isinstance(given, list):
+            return {named["name"]: named["template"] for named in given}
+        if isinstance(given, dict):
+            return given
+        return {"default": given} if given else {}
+
+    @property
     def chat_template(self) -> str | None:
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((named.get("template") for named in template if named.get("name") == "default"), None)
-        return template
+        return self.chat_templates.get("default")
 
     @property
     def eos_ids(self) -> list[int]:
@@ -86,8 +97,44 @@ def _json_object(text: str, name: object) -> dict[str, Any]:
     return content
 
 
-def read_hf_extras(find: Callable[[str], Location], has_token: Callable[[str], bool]) -> Extras:
-    """Reads the files of a Hugging Face folder, any of which may be missing. `find` gives a file by its name."""
+def _numbered_tokens(ids: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content of added_tokens.json in the form of `added_tokens_decoder`."""
+    named = [value for key, value in settings.items() if key.endswith("_token")]
+    special = {token_text(token) for token in [*named, *settings.get("additional_special_tokens", [])]}
+    return {
+        str(index): {"content": text, "special": text in special, "normalized": text not in special}
+        for text, index in ids.items()
+    }
+
+
+def _repeats(numbered: dict[str, Any], added: dict[int, AddedToken]) -> bool:
+    """Returns whether `added_tokens_decoder` only repeats the added tokens of tokenizer.json, as it usually does."""
+    by_text = {token.content: token for token in added.values()}
+    return all(
+        token["content"] in by_text
+        and all(getattr(by_text[token["content"]], flag, value) == value for flag, value in token.items())
+        for token in numbered.values()
+    )
+
+
+def _require_well_formed(settings: dict[str, Any], file: str) -> None:
+    numbered = settings.get("added_tokens_decoder", {})
+    require(
+        isinstance(numbered, dict)
+        and all(index.isdigit() and isinstance(token, dict) and token_text(token) for index, token in numbered.items()),
+        f"{file}: added_tokens_decoder must give each id an object with a content",
+    )
+    templates = settings.get("chat_template")
+    if isinstance(templates, list):
+        is_named = all(isinstance(named, dict) and {"name", "template"} <= named.keys() for named in templates)
+        require(is_named, f"{file}: each item of chat_template must have a name and a template")
+
+
+def read_hf_extras(find: Callable[[str], Location], added: dict[int, AddedToken]) -> Extras:
+    """Reads the files of a Hugging Face folder, any of which may be missing.
+
+    `find` gives a file by its name, and `added` has the added tokens of its tokenizer.json.
+    """
 
     def read(name: str) -> str | None:
         try:
@@ -105,15 +152,26 @@ def read_hf_extras(find: Callable[[str], Location], has_token: Callable[[str], b
         return {key: content[key] for key in wanted if content[key] is not None}
 
     settings = carried(SETTINGS_FILE)
-    added = settings.pop("added_tokens_decoder", None)
-    if added is None:  # The older form, and the only one for which transformers reads this file.
+    is_older_form = "added_tokens_decoder" not in settings  # Only then does transformers read the two older files.
+    if is_older_form:
         settings |= carried(TOKEN_MAP_FILE)
-    elif not all(has_token(token_text(token) or "") for token in added.values()):
-        settings["added_tokens_decoder"] = added  # Usually it only repeats tokenizer.json.
     if isinstance(settings.get("extra_special_tokens"), list):  # transformers 5 writes this, and 4 fails on it.
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if is_older_form:
+        ids = _json_object(read(ADDED_TOKENS_FILE) or "{}", ADDED_TOKENS_FILE)
+        present = {token.content for token in added.values()}
+        missing = {text: index for text, index in ids.items() if text not in present}
+        settings["added_tokens_decoder"] = _numbered_tokens(missing, settings)
+    _require_well_formed(settings, SETTINGS_FILE)
+    if _repeats(settings["added_tokens_decoder"], added):
+        del settings["added_tokens_decoder"]
+
     if template := read(TEMPLATE_FILE):
         settings["chat_template"] = template
+        if for_tools := read(TOOL_TEMPLATE_FILE):
+            named = {"default": template, "tool_use": for_tools}
+            settings["chat_template"] = [{"name": name, "template": source} for name, source in named.items()]
+
     config = carried("config.json")
     return Extras(
         None, settings, carried(GENERATION_FILE), {key: config[key] for key in TOKEN_ID_KEYS if key in config}

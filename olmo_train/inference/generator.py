@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from olmo_train.base.errors import UserError, require
@@ -15,6 +14,7 @@ from olmo_train.data.chat.template import ChatTemplate
 from olmo_train.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_train.inference.cache import CachedDecoder, UncachedDecoder
 from olmo_train.inference.sampling import Sampling
+from olmo_train.inference.text_stream import TextStream
 from olmo_train.interop.hf.weights import HfWeights
 from olmo_train.interop.weights import use_weights
 from olmo_train.model.transformer import Transformer
@@ -94,15 +94,14 @@ class Generator:
             encoded = [self.tokenizer.encode_prompt(prompt, self._with_template) for prompt in prompts]
         # With no prompt, the model starts as it would after the end of a document.
         encoded = [ids or [self.tokenizer.eos_id or 0] for ids in encoded]
-        engine = self.tokenizer.engine
-        decoders = [DecodeStream(ids, skip_special_tokens=False) for ids in encoded]
-        held: list[list[int]] = [[] for _ in prompts]
+
+        streams = [TextStream(self.tokenizer, ids) for ids in encoded]
         for row, token in self.stream_tokens(encoded, max_new_tokens, **sampling):
-            held[row].append(token)
-            if text := decoders[row].step(engine, token):
-                held[row].clear()
+            if text := streams[row].add(token):
                 yield row, text
-        yield from ((row, self.tokenizer.decode(ids)) for row, ids in enumerate(held) if ids)
+        for row, stream in enumerate(streams):
+            if text := stream.rest():
+                yield row, text
 
     @torch.inference_mode()
     def stream_tokens(

@@ -1,0 +1,42 @@
+"""Refuses a run that would leave out many conversations, because they are longer than a sample."""
+
+from collections.abc import Collection
+
+from olmo_train.base.errors import require
+from olmo_train.config import RunConfig
+from olmo_train.data.chat.packing import Packing
+from olmo_train.data.files.corpus import Corpus
+from olmo_train.data.files.tokens import open_token_files
+
+MAX_SHARE = 0.01
+
+
+def _require_few_overlong(packing: Packing, name: str, seq_len: int) -> None:
+    total = packing.n_too_long + packing.n_examples
+    require(
+        packing.n_too_long <= MAX_SHARE * total,
+        f"{packing.n_too_long:,} of the {total:,} conversations of {name} ({packing.n_too_long / total:.1%}) are "
+        f"longer than data.seq_len ({seq_len}), and would be left out. To hold them all, set data.seq_len: "
+        f"{packing.longest}; to go on without them, set data.drop_overlong: true",
+    )
+
+
+def refuse_overlong(config: RunConfig, corpora: dict[str, Corpus], packed_before: Collection[str] | None) -> None:
+    """Refuses a source, or an eval set, that would lose more than 1% of its conversations.
+
+    `packed_before` has the digests of the packings that the run is already training on, which go on as they began.
+    It is None for a new run.
+    """
+    data = config.data
+    if data.drop_overlong:
+        return
+
+    for name, corpus in corpora.items():
+        if corpus.packing is not None and corpus.packing.digest not in (packed_before or ()):
+            _require_few_overlong(corpus.packing, f"source {name}" if data.sources else "data.paths", data.seq_len)
+
+    if packed_before is None:
+        for label, held_out in config.eval.sets.items():
+            files = open_token_files(held_out.paths, held_out.dtype or data.dtype, config.model.vocab_size)
+            if (packing := Corpus(files, data.seq_len).packing) is not None:
+                _require_few_overlong(packing, f"eval.sets.{label}", data.seq_len)
