@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 _TAG = 1  # Keeps these apart from other sends in the same group.
@@ -46,6 +47,14 @@ class DirectReduceScatter(DefaultReduceScatter):
         _exchange(halves, [output_tensor] * 2, group)
         output_tensor.add_(halves[group.rank()]).div_(2)
         return None
+
+
+def use_direct_collectives(root: nn.Module) -> None:
+    """Give each of FSDP's groups in `root` the two above."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(DirectAllGather())
+            module.set_custom_reduce_scatter(DirectReduceScatter())
 
 
 @cache
