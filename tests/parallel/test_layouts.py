@@ -10,7 +10,7 @@ from olmo_train import Transformer
 from tests.plugins.test_plugins import IDEAS
 from tests.support.lab import Lab, assert_close, assert_identical
 from tests.support.layouts import LAYOUTS, C, P, T, slow
-from tests.support.meddling import nan_in, without_generating_code
+from tests.support.meddling import nan_in, poison, without_generating_code
 
 # Nothing here divides: 3 layers, a vocabulary of 257, an MLP of 45, 30 positions, and a ramp from 1 sample.
 AWKWARD = (
@@ -38,8 +38,8 @@ def evaluators(lab):
     return sets, f"eval.tasks.quiz={lab.folder}/quiz.jsonl", "data.tokenizer=bytes"
 
 
-def assert_same_rows(run, other, tolerance=1e-5):
-    assert_close(run, other, tolerance)
+def assert_same_rows(run, other):
+    assert_close(run, other, tolerance=0)
     compared = [key for key in other.rows[-1] if key.startswith(("eval/", "train/", "grad_norm/", "weight_norm/"))]
     for key in [*compared, "throughput/total_tokens"]:
         assert run.rows[-1][key] == pytest.approx(other.rows[-1][key], rel=1e-4, abs=1e-6), key
@@ -55,6 +55,15 @@ def test_twenty_steps_and_their_evaluation_follow_one_process(lab, one, ranks, l
     assert_same_rows(run, reference)
     row = run.rows[-1]
     assert row["throughput/device/tokens_per_second"] * ranks * row["throughput/seconds_per_step"] == pytest.approx(150)
+
+
+def test_the_bound_admits_rounding_and_not_a_gradient_that_is_off_by_one_percent_on_one_rank(lab):
+    options = ("train.duration=3", "optim={lr: 3e-3, eps: 1e-4}")
+    reference = lab.train("one", *options)
+    assert_same_rows(lab.train("right", *options, T, ranks=2), reference)
+    wrong = lab.train("wrong", *options, T, ranks=2, meddle=partial(poison, [2], 1.01))
+    with pytest.raises(AssertionError, match="total_grad_norm"):
+        assert_same_rows(wrong, reference)
 
 
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)

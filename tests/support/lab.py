@@ -14,6 +14,9 @@ from tests.support.ranks import ROOT, on_ranks
 
 SHARED = ROOT.parent / "shared"
 LOSS, NORM, RATE = "train/CrossEntropyLoss", "optim/total_grad_norm", "optim/learning_rate_group0"
+# The relative bound between runs that sum in different orders, which also differ from CPU to CPU. Moving each
+# initial weight by one fp32 step moves a later gradient norm by up to a tenth of this.
+ROUNDING = 5e-5
 # 257 rows make the shards uneven. 70 samples put the end of an epoch inside step 6.
 # With the default init, rounding would grow a thousandfold in 20 steps, in a plain loop too.
 CONFIG = """
@@ -101,9 +104,11 @@ def assert_same_state(run, other):
 
 
 def assert_close(run, other, tolerance=1e-4):
+    """Allows for rounding, and for `tolerance` more: Adam turns rounding in a tiny gradient into a whole update."""
     assert run.column("step") == other.column("step")
-    for key in (LOSS, NORM, RATE):
-        np.testing.assert_allclose(run.column(key), other.column(key), rtol=0, atol=tolerance, err_msg=key)
+    assert run.column(RATE) == other.column(RATE)
+    for key in (LOSS, NORM):
+        np.testing.assert_allclose(run.column(key), other.column(key), rtol=ROUNDING, atol=tolerance, err_msg=key)
 
 
 class Lab:
