@@ -1,6 +1,5 @@
 """A user's own evaluator, and the scorer through which it sees the model."""
 
-import copy
 import inspect
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.base.micro_batch import IGNORED
-from olmo_train.base.registry import lookup, require_known
+from olmo_train.base.registry import require_known
 from olmo_train.config.model import ModelConfig
-from olmo_train.config.schema import convert
+from olmo_train.config.plugins import construct
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.evaluation.likelihoods import log_likelihoods, make_requests
 from olmo_train.evaluation.scoring import Scorer
@@ -102,21 +101,9 @@ class PluginScorer:
 
 
 def _construct(key: str, entry: dict[str, Any]) -> Any:
-    options = copy.deepcopy(entry)
-    name = options.pop("name").lower()
+    name = entry["name"].lower()
     require_known("evaluator", name, f"{key}.name")
-    make = lookup("evaluator", name)
-
-    signature = inspect.signature(make, eval_str=True)
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        raise UserError(f"{key}: the evaluator {name!r} takes {signature}: {error}") from None
-    for option, parameter in signature.parameters.items():
-        if option in options and parameter.annotation in (int, float, bool, str):
-            options[option] = convert(parameter.annotation, options[option], f"{key}.{option}")
-
-    evaluator = make(**options)
+    evaluator = construct("evaluator", entry)
     try:
         inspect.signature(evaluator.run).bind("scorer")
     except (AttributeError, TypeError):

@@ -4,15 +4,21 @@ cached_path itself fetches only from the stores that have no `Location`. Over HT
 HEAD, which a presigned URL refuses, and records the URL with its secrets.
 """
 
+import os
+import time
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import cached_path
 from filelock import FileLock
 
 from olmo_train.base.console import warn
-from olmo_train.storage.local import LocalLocation
 from olmo_train.storage.location import Location, MissingError, StorageError
 from olmo_train.storage.remote import TransientError
+
+_DRAFT = ".unfinished"
+_ABANDONED_SECONDS = 2 * 3600  # longer than all the retries of one request
 
 
 def cached_copy(file: Location) -> Path:
@@ -46,11 +52,29 @@ def _modified(copy: Path) -> int:
 
 
 def _download(file: Location, version: str, copy: Path) -> None:
-    with LocalLocation(str(copy)).create() as target:
-        file.copy_to(target)
+    """Download under a name of this call's own: on Lustre or BeeGFS, the lock may hold only within one node."""
+    _delete_abandoned_drafts(copy)
+    draft = copy.with_name(f"{copy.name}.{uuid.uuid4().hex}{_DRAFT}")
+    try:
+        with draft.open("wb") as target:
+            file.copy_to(target)
+            target.flush()
+            os.fsync(target.fileno())
         # Only an ETag, which is quoted, counts here: some servers give the time of the request as Last-Modified.
         if version.startswith('"') and file.version() != version:
             raise StorageError(f"{file} was replaced while it was being downloaded")
+        if not (version and copy.exists()):  # Another node may have finished first, and be reading its copy.
+            draft.replace(copy)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _delete_abandoned_drafts(copy: Path) -> None:
+    """Delete what killed downloads of this file left. A draft that is still growing is another node's."""
+    for draft in copy.parent.glob(f"{copy.name}.*{_DRAFT}"):
+        with suppress(FileNotFoundError, PermissionError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                draft.unlink()
 
 
 def from_other_store(url: str) -> Path:

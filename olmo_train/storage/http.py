@@ -23,6 +23,15 @@ def _session() -> requests.Session:
     return session
 
 
+def get(address: str, headers: dict[str, str]) -> requests.Response:
+    """Return the reply to a GET, after any redirects, with its body not yet read."""
+    return _session().get(address, headers=headers, stream=True, timeout=remote.timeout_seconds())
+
+
+def is_answered(reply: requests.Response) -> bool:
+    return reply.ok or reply.status_code == _PAST_THE_END
+
+
 def _version_in(headers: Mapping[str, str]) -> str:
     return headers.get("ETag") or headers.get("Last-Modified", "")
 
@@ -30,22 +39,18 @@ def _version_in(headers: Mapping[str, str]) -> str:
 class WebLocation(Location):
     """A file that is read with GET requests."""
 
-    def _address(self) -> str:
-        return self.url
-
-    def _credentials(self) -> dict[str, str]:
-        return {}
+    def _send(self, headers: dict[str, str], address: str | None) -> requests.Response:
+        return get(address or self.url, headers)
 
     def _error_for(self, reply: requests.Response) -> StorageError:
-        return remote.error_for(reply.status_code, f"{self}: HTTP {reply.status_code} {reply.reason}")
+        return remote.error_for(reply.status_code, f"{self}: HTTP {reply.status_code} {reply.reason}", reply.headers)
 
     @contextmanager
     def _request(self, headers: dict[str, str], address: str | None = None) -> Iterator[requests.Response]:
         """Yields the reply to a GET, by default of this file, whose body is not yet read."""
-        address, headers = address or self._address(), headers | self._credentials()
         try:
-            with _session().get(address, headers=headers, stream=True, timeout=remote.timeout_seconds()) as reply:
-                if not reply.ok and reply.status_code != _PAST_THE_END:
+            with self._send(headers, address) as reply:
+                if not is_answered(reply):
                     raise self._error_for(reply)
                 yield reply
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:

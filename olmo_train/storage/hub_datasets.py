@@ -1,19 +1,28 @@
 """The read-only store of a dataset on the Hugging Face hub: `hf://datasets/OWNER/NAME[@REVISION]/PATH`."""
 
+import math
 import re
-from typing import NamedTuple
+import time
+from typing import IO, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 import requests
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 
-from olmo_train.storage import remote
+from olmo_train.storage import http, remote
 from olmo_train.storage.http import WebLocation
-from olmo_train.storage.location import MissingError, StorageError
+from olmo_train.storage.location import Location, MissingError, RangeIgnoredError, Stat, StorageError
 
 # As in huggingface_hub, any other revision that has a slash spells it %2F.
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?", re.DOTALL)
+
+
+# The hub counts requests, but not those to the signed address on another host to which it redirects a large file.
+_signed_addresses: dict[str, str] = {}  # by the file's address on the hub
+# A folder's listing answers the look-ups of sidecars that follow it: by endpoint and folder, its time and names.
+_listings: dict[tuple[str, str], tuple[float, set[str]]] = {}
+_LISTING_SECONDS = 300
 
 
 class _Parts(NamedTuple):
@@ -40,10 +49,46 @@ class HubDatasetLocation(WebLocation):
             raise MissingError(f"{self} is a dataset, not a file")
         return f"{constants.ENDPOINT}/datasets/{repo}/resolve/{revision}/{path}"
 
-    def _credentials(self) -> dict[str, str]:
+    def _send(self, headers: dict[str, str], address: str | None) -> requests.Response:
         if constants.HF_HUB_OFFLINE:
             raise StorageError(f"cannot read {self} while HF_HUB_OFFLINE is set")
-        return build_hf_headers()  # requests drops the token when it is redirected to another host.
+        if address:
+            return http.get(address, headers | build_hf_headers())
+
+        address = self._address()
+        if signed := _signed_addresses.get(address):
+            reply = http.get(signed, headers)
+            if http.is_answered(reply):
+                return reply
+            reply.close()  # The signature has probably expired.
+            _signed_addresses.pop(address, None)
+        if self._is_absent_from_listing():
+            raise MissingError(f"{self} does not exist")
+
+        # requests drops the token when it is redirected to another host.
+        reply = http.get(address, headers | build_hf_headers())
+        if reply.ok and urlsplit(reply.url).netloc != urlsplit(address).netloc:
+            _signed_addresses[address] = reply.url
+        return reply
+
+    def _is_absent_from_listing(self) -> bool:
+        listed_at, names = _listings.get((constants.ENDPOINT, self.parent.url), (-math.inf, set()))
+        return time.monotonic() - listed_at < _LISTING_SECONDS and self.url.rpartition("/")[2] not in names
+
+    def stat(self) -> Stat:
+        _signed_addresses.pop(self._address(), None)  # It leads to the content that the name had then.
+        return super().stat()
+
+    def version(self) -> str:
+        return self.stat().version
+
+    def copy_to(self, target: IO[bytes]) -> None:
+        """Download by ranges, because the hub serves no file of over 50 GB whole."""
+        try:
+            Location.copy_to(self, target)
+        except RangeIgnoredError:  # by a mirror
+            target.truncate(target.seek(0))
+            super().copy_to(target)
 
     def _error_for(self, reply: requests.Response) -> StorageError:
         status, code = reply.status_code, reply.headers.get("X-Error-Code")
@@ -53,9 +98,9 @@ class HubDatasetLocation(WebLocation):
         if status in (401, 403) or code == "RepoNotFound":
             message += "; check the dataset's name and, if it is private or gated, HF_TOKEN"
         elif status == 429:
-            message += "; the hub limits requests, so set HF_TOKEN and, for token files, data.cache: true"
+            message += "; the hub limits requests, and allows more with an HF_TOKEN"
         # A missing dataset is neither a missing file nor an empty folder.
-        return StorageError(message) if code == "RepoNotFound" else remote.error_for(status, message)
+        return StorageError(message) if code == "RepoNotFound" else remote.error_for(status, message, reply.headers)
 
     @remote.retried
     def _list_page(self, marker: str | None) -> tuple[dict[str, bool], str | None]:
@@ -68,6 +113,8 @@ class HubDatasetLocation(WebLocation):
 
     def children(self) -> dict[str, bool]:
         try:
-            return remote.all_pages(self._list_page)
+            names = remote.all_pages(self._list_page)
         except MissingError:
             return {}
+        _listings[constants.ENDPOINT, self.url.rstrip("/")] = time.monotonic(), set(names)
+        return names

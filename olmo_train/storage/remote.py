@@ -1,17 +1,25 @@
 """What the remote stores share: the retry policy, the meaning of a status code, and how a bucket has folders."""
 
 import os
+import re
+import threading
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
 import tenacity
+import urllib3
 
+from olmo_train.base.console import warn
 from olmo_train.storage.location import DeniedError, Location, MissingError, RangeIgnoredError, StorageError
 
 CONNECTIONS = 64
 WRITE_ID = "writeid"  # the key, in an object's metadata, by which a write knows its own object
+MAX_WAIT_SECONDS = 600  # Twice the hub's window. A server that asks for more is asked again after this long.
+_BACK_OFF = tenacity.wait_random_exponential(multiplier=0.25, max=15)
+_WAIT_NOTICE = threading.Lock()
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -20,14 +28,29 @@ class TransientError(StorageError):
     pass
 
 
+class ThrottledError(TransientError):
+    """The server has said how many seconds to wait."""
+
+    seconds = 0.0
+
+
 def timeout_seconds() -> float:
     """How long a connection may stay silent before its request is tried again."""
     return float(os.environ.get("OLMO_TRAIN_TIMEOUT", 30))
 
 
+def _pause(state: tenacity.RetryCallState) -> float:
+    """Return the seconds before the next attempt. The random part keeps threads and ranks from returning at once."""
+    error = state.outcome and state.outcome.exception()
+    asked = error.seconds if isinstance(error, ThrottledError) else 0.0
+    if asked > 10 and _WAIT_NOTICE.acquire(blocking=False):  # Never released: one notice serves all threads.
+        warn(f"waiting {asked:.0f} s, as the server asks, and again whenever it does: {error}")
+    return asked + _BACK_OFF(state)
+
+
 RETRYING = tenacity.Retrying(
     retry=tenacity.retry_if_exception_type(TransientError),
-    wait=tenacity.wait_random_exponential(multiplier=0.25, max=15),
+    wait=_pause,
     stop=lambda state: state.attempt_number >= int(os.environ.get("AWS_MAX_ATTEMPTS", 10)),
     reraise=True,
 )
@@ -41,9 +64,24 @@ def retried(request: Callable[P, T]) -> Callable[P, T]:
     return lambda *arguments, **options: RETRYING.copy()(request, *arguments, **options)
 
 
-def error_for(status: int, message: str) -> StorageError:
+def _asked_wait(status: int, headers: Mapping[str, str]) -> float:
+    """Return the seconds in `Retry-After` or, as the hub gives them, in `RateLimit: "resolvers";r=0;t=55`."""
+    waits = [0.0]
+    with suppress(urllib3.exceptions.InvalidHeader):
+        waits.append(urllib3.Retry().parse_retry_after(headers.get("Retry-After", "0")))
+    # Other replies have this header too, where it only says when the window ends.
+    if status == 429 and (reset := re.search(r";\s*t=(\d{1,9})", headers.get("RateLimit", ""))):
+        waits.append(int(reset[1]))
+    return min(max(waits), MAX_WAIT_SECONDS)
+
+
+def error_for(status: int, message: str, headers: Mapping[str, str] | None = None) -> StorageError:
     if status in (408, 429) or (status >= 500 and status != 501):
-        return TransientError(message)
+        if not (seconds := _asked_wait(status, headers or {})):
+            return TransientError(message)
+        error = ThrottledError(message)
+        error.seconds = seconds
+        return error
     return {404: MissingError, 401: DeniedError, 403: DeniedError}.get(status, StorageError)(message)
 
 

@@ -1,10 +1,15 @@
+import os
 import random
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from email.utils import formatdate
 
 import pytest
 from werkzeug.wrappers import Response
 
-from olmo_train.storage import MissingError, StorageError, fetch
+from olmo_train.storage import MissingError, StorageError, downloads, fetch, locate, remote
 
 CONTENT = random.Random(0).randbytes(3 << 20)
 
@@ -62,3 +67,43 @@ def test_an_earlier_copy_stands_in_for_a_server_that_is_down(tmp_path, web, quic
     assert fetch(f"{web.url}/file") == copy and "downloaded earlier" in capfd.readouterr().err
     with pytest.raises(StorageError, match="503"):
         fetch(f"{web.url}/other")
+
+
+def test_two_nodes_whose_locks_are_local_share_a_download_folder(tmp_path, web, monkeypatch):
+    monkeypatch.setattr(downloads, "FileLock", lambda name: nullcontext())
+    (tmp_path / "file").write_bytes(CONTENT)
+    copy = fetch(f"{web.url}/file")
+    abandoned = copy.rename(f"{copy}.0.unfinished")
+    os.utime(abandoned, (0, 0))
+
+    requests = iter(range(100))
+    both_downloading = threading.Barrier(2, timeout=30)
+
+    def in_step(method, path):
+        if next(requests) < 4:  # Each asks for the version, and then for the content.
+            both_downloading.wait()
+
+    web.rule = in_step
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: fetch(f"{web.url}/file").read_bytes(), range(2))) == [CONTENT, CONTENT]
+    assert not list(copy.parent.glob("*.unfinished"))
+
+
+@pytest.mark.parametrize(
+    ("status", "name", "value", "least", "most"),
+    [
+        (429, "Retry-After", "120", 120, 121),
+        (503, "Retry-After", "a date", 60, 201),
+        (429, "RateLimit", '"api";r=0;t=55', 55, 56),
+        (503, "RateLimit", '"api";r=9;t=55', 0, 1),
+        (429, "Retry-After", "86400", 600, 601),
+        (429, "Retry-After", "soon", 0, 1),
+    ],
+)
+def test_a_retry_waits_as_long_as_the_server_asks(serve, monkeypatch, status, name, value, least, most):
+    pauses = []
+    monkeypatch.setattr(remote.RETRYING, "sleep", pauses.append)
+    headers = {name: formatdate(time.time() + 200, usegmt=True) if value == "a date" else value}
+    url = serve(lambda request: Response(b"late") if pauses else Response(status=status, headers=headers)).url
+    assert locate(f"{url}/file").read() == b"late"
+    assert len(pauses) == 1 and least <= pauses[0] <= most

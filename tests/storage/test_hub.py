@@ -1,12 +1,16 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 from huggingface_hub import constants
 
 from olmo_train import Generator, UserError
+from olmo_train.data.files.tokens import open_token_files
 from olmo_train.data.tokenizer import load_tokenizer, train_bpe
-from olmo_train.storage import DeniedError, MissingError, StorageError, fetch, locate
+from olmo_train.storage import DeniedError, MissingError, StorageError, fetch, locate, remote
 from olmo_train.storage.hub import NotCachedError, hub_file, is_hub_id
-from tests.support.lab import assert_identical
+from tests.support.lab import assert_identical, write_tokens
 
 REPO = "datasets/owner/corpus"
 
@@ -100,3 +104,50 @@ def test_a_model_and_its_tokenizer_come_from_their_revision(hub, lab, cli, monke
         assert load_tokenizer("owner/model@bpe") == other
     with pytest.raises(NotCachedError):
         hub_file("owner/model@step9", "config.json")
+
+
+def test_a_token_file_costs_the_hub_one_request_until_its_address_expires(hub):
+    tokens = [write_tokens(hub.folder(REPO) / f"{number:02}.npy", 2000, seed=number) for number in range(12)]
+    files = open_token_files([f"hf://{REPO}/*.npy"], "uint16", 257)
+    assert hub.n_counted <= 12 + 1  # One asks whether the pattern is itself a name.
+
+    for signature, n_requests in [(hub.signature, 0), ("second", 12)]:
+        hub.signature = signature
+        hub.n_counted = 0
+        for file, expected in zip(files, tokens, strict=True):
+            for offset in (5, 1500):
+                assert file.read(offset, 32, 257).tolist() == expected[offset : offset + 32].tolist()
+        assert hub.n_counted == n_requests
+
+
+def test_the_end_of_the_hubs_window_is_waited_for(hub, monkeypatch):
+    def sleep(seconds):
+        if seconds >= 240:
+            hub.n_counted = 0
+
+    monkeypatch.setattr(remote.RETRYING, "sleep", sleep)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
+    fill(hub.folder(REPO), {name: name.encode() for name in "abcde"})
+    fill(hub.folder("owner/model"), {"config.json": b"{}"})
+    hub.quota = 2
+    assert [locate(f"hf://{REPO}/{name}").read() for name in "abcde"] == [b"a", b"b", b"c", b"d", b"e"]
+    hub.n_counted = hub.quota
+    assert hub_file("owner/model", "config.json").read_bytes() == b"{}"
+
+
+@pytest.mark.parametrize("fate", [None, "ignore range"])
+def test_a_file_that_the_hub_does_not_serve_whole_is_downloaded(hub, fate):
+    content = random.Random(fate).randbytes(9 << 20)
+    fill(hub.folder(REPO), {"large": content})
+    hub.largest_reply = len(content) if fate else len(content) - 1
+    hub.cdn.rule = lambda method, path: fate
+    assert fetch(f"hf://{REPO}/large").read_bytes() == content
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_gated_or_private_model_says_to_log_in(hub, cli, gated):
+    hub.folder("owner/model")
+    hub.token = "hf_testing"
+    hub.gated = gated
+    error = cli("generate", "owner/model", "--prompt", "a", code=2).err
+    assert "hf auth login" in error and ("ask for access" in error) == gated

@@ -126,7 +126,7 @@ class OlmoCheckpoint(Weights):
             return
         tensor = self._weights.get(theirs) if kind == "model" else self._moments.get(theirs, {}).get(moment)
         # The fused projections are [q; k; v] and [up; gate].
-        d, kv, ff = self.model.d_model, self.model.kv_heads * self.model.head_dim, self.model.ff_width
+        d, kv, ff = self.model.d_model, self.model.kv_heads * self.model.head_size, self.model.ff_width
         first = {"attention.k": d, "attention.v": d + kv, "mlp.gate": ff}.get(layer, 0) + target.offsets[0]
         n_rows = {"att_proj": d + 2 * kv, "ff_proj": 2 * ff}.get(_NAMES[layer], target.shape[0])
         shape = () if tensor is None else tensor.shape if torch.is_tensor(tensor) else tensor.get_shape()

@@ -94,7 +94,7 @@ class OlmoCoreCheckpoint(Weights):
         match = re.fullmatch(r"(.+\.attention\.w_)([qkv])\.weight", name)
         if not match or f"model.{match[1]}qkv.weight" not in self._stored.shapes:
             return name, target
-        q, kv = self.model.n_heads * self.model.head_dim, self.model.kv_heads * self.model.head_dim
+        q, kv = self.model.n_heads * self.model.head_size, self.model.kv_heads * self.model.head_size
         first = {"q": 0, "k": q, "v": q + kv}[match[2]] + target.offsets[0]
         return f"{match[1]}qkv.weight", Piece(target.local, (first, target.offsets[1]), (q + 2 * kv, target.shape[1]))
 
