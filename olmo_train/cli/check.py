@@ -48,6 +48,7 @@ def _lines(facts: dict[str, Any], args: argparse.Namespace) -> list[tuple[str, s
     lines += [("padding", note) for note in facts.get("padding", [])]
     lines += [("changes", str(Change(**change))) for change in facts.get("changes", [])]
     lines += [("warnings", line) for warning in facts.get("warnings", []) for line in warning.splitlines()]
+    lines += [("engines", fault) for fault in facts.get("engines", [])]
     if "storage_bytes" in facts:
         lines.append(
             ("storage", f"{_size(facts['checkpoint_bytes'])} a checkpoint, up to {_size(facts['storage_bytes'])}")

@@ -1,7 +1,6 @@
 """Write a checkpoint as a Hugging Face model folder."""
 
 import argparse
-from pathlib import Path
 
 from olmo_train.base.console import show
 from olmo_train.base.errors import require
@@ -13,30 +12,38 @@ DTYPES |= {name: name for name in DTYPES.values()}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint(parser)
-    parser.add_argument("folder", metavar="DIR", help="a local folder")
+    parser.add_argument("folder", metavar="DIR", help="a local folder, or one in a bucket")
     parser.add_argument("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="default fp32, which is exact")
     parser.add_argument("--shard-gb", metavar="GB", type=float, default=2.0, help="the largest file (default 2)")
     parser.add_argument("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR that is not this run's export")
 
 
 def run(args: argparse.Namespace) -> None:
     import torch
 
+    from olmo_train.checkpoint.reader import Checkpoint
     from olmo_train.checkpoint.state import Weights
     from olmo_train.data.tokenizer import load_tokenizer
     from olmo_train.interop.hf.export import export
+    from olmo_train.interop.hf.target import ExportTarget
     from olmo_train.interop.weights import use_weights
     from olmo_train.storage import locate
     from olmo_train.tools.model_card import write_model_card
+    from olmo_train.train.start.changes import saved_config
 
-    require("://" not in args.folder, f"export writes to a local folder, not to {args.folder}")
+    is_writable = "://" not in args.folder or args.folder.lower().startswith(("s3://", "gs://"))
+    require(is_writable, f"export writes to a local folder, s3:// or gs://, not to {args.folder}")
     require(0 < args.shard_gb < 1e6, "--shard-gb must be above 0")
+    folder = locate(args.folder)
+    dtype = getattr(torch, DTYPES[args.dtype])
 
     def write(weights: Weights) -> None:
         tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else weights.tokenizer()
-        dtype = getattr(torch, DTYPES[args.dtype])
-        export(weights, Path(locate(args.folder).url), dtype, int(args.shard_gb * 1e9), tokenizer)
-        write_model_card(weights, locate(args.folder))
+        config = saved_config(weights) if isinstance(weights, Checkpoint) else None
+        target = ExportTarget(folder, weights, config.load_path if config else None, args.overwrite)
+        export(weights, target, dtype, int(args.shard_gb * 1e9), tokenizer)
+        write_model_card(weights, folder)
         show(f"Exported {weights.name} to {args.folder}")
 
     use_weights(args.checkpoint, write)

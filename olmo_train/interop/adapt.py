@@ -15,6 +15,9 @@ from olmo_train.config.model import ModelConfig
 from olmo_train.data.tokenizer import Tokenizer
 
 _READ_VALUES = 1 << 22
+_NEW_IN_A_MIXTURE = re.compile(r"\.mlp\.(experts|router|shared|balance_bias)\b")
+# Not 0, which would send all tokens to one expert.
+_QUIET_ROUTER = 2**-10
 
 
 def adapted(weights: Weights, config: RunConfig) -> Weights:
@@ -84,26 +87,40 @@ class ResizedVocabulary(Converted):
 
 
 class Upcycled(Converted):
-    """Each expert is a copy of its layer's MLP, moments included. Routers keep their new, random weights."""
+    """Each expert is a copy of its layer's MLP, moments included. Routers keep their new, random weights.
+
+    The model computes what the dense one did if a token's scores sum to 1, which `renormalise` sees to. With one
+    expert a token, that would leave the router no gradient. There the router starts near zero, which makes every
+    score the same, and the experts' outputs are divided by that score.
+    """
 
     def __init__(self, source: Weights, wanted: ModelConfig) -> None:
-        assert wanted.moe
-        dense, purpose = source.model, f"to copy the MLPs of {source.name} into experts"
+        moe = wanted.moe
+        assert moe
+        dense = source.model
+        purpose = f"to copy the MLPs of {source.name} into experts"
         require(dense.mlp == "swiglu", f"{purpose}, they must be SwiGLUs, and not {dense.mlp}")
         require(wanted.expert_width == dense.ff_width, f"{purpose}, model.moe.d_ff must be theirs, {dense.ff_width}")
-        require(wanted.moe.renormalises, f"{purpose} with the same loss, set model.moe.renormalise: true")
-        super().__init__(source, replace(dense, moe=replace(wanted.moe, d_ff=dense.ff_width)))
-        self._n_experts = wanted.moe.n_experts
+        require(moe.renormalises or moe.top_k == 1, f"{purpose} with the same loss, set model.moe.renormalise: true")
+        super().__init__(source, replace(dense, moe=replace(moe, d_ff=dense.ff_width)))
+
+        self._n_experts = moe.n_experts
+        self._even_score = None
+        if not moe.renormalises:
+            self._even_score = 0.5 if moe.score == "sigmoid" else 1 / moe.n_experts
 
     def fill(self, kind: str, targets: dict[str, Piece]) -> None:
-        new = {name for name in targets if re.search(r"\.mlp\.(experts|router|shared|balance_bias)\b", name)}
+        new = {name: piece for name, piece in targets.items() if _NEW_IN_A_MIXTURE.search(name)}
         self.source.fill(kind, {name: piece for name, piece in targets.items() if name not in new})
-        for name in new:
-            piece, (dense_name, is_expert) = targets[name], re.subn(r"\.experts\.(\w+)", r".\1.weight", name)
-            if name.endswith("shared.down.weight"):  # A shared expert begins by adding nothing.
-                piece.local.zero_()
+
+        for name, piece in new.items():
+            dense_name, is_expert = re.subn(r"\.experts\.(\w+)", r".\1.weight", name)
             if is_expert:
                 self._fill_experts(kind, dense_name, piece)
+            if name.endswith("shared.down.weight"):  # A shared expert begins by adding nothing.
+                piece.local.zero_()
+            if self._even_score:
+                _scale_for_even_scores(name, piece.local, self._even_score)
 
     def _fill_experts(self, kind: str, dense_name: str, stack: Piece) -> None:
         """Read each part of the dense matrix once, however many of this rank's experts need it."""
@@ -116,3 +133,15 @@ class Upcycled(Converted):
             elif part.local.numel():
                 self.source.fill(kind, {dense_name: part})
                 filled[box] = part.local
+
+
+def _scale_for_even_scores(name: str, tensor: Tensor, score: float) -> None:
+    """Make a router's scores all about `score`, and the experts' outputs larger to make up for it."""
+    if name.endswith(".router.weight"):
+        tensor.mul_(_QUIET_ROUTER)
+    elif name.endswith(".experts.down"):
+        tensor.div_(score)
+    elif name.endswith((".experts.down.exp_avg", ".experts.down.momentum")):  # Its gradient shrinks as it grows.
+        tensor.mul_(score)
+    elif name.endswith(".experts.down.exp_avg_sq"):
+        tensor.mul_(score**2)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError
 from olmo_train.checkpoint.manifest import MANIFEST, candidates, newest_manifest, read_manifest
 from olmo_train.checkpoint.reader import Checkpoint, first_intact
@@ -52,16 +53,22 @@ def open_checkpoint(folder: Location, hosts: Hosts) -> Checkpoint:
     return Checkpoint(folder, hosts.on_first(lambda: read_manifest(folder)))
 
 
-def use_weights(path: str, use: Callable[[Weights], T], hosts: Hosts | None = None) -> T:
+def use_weights(path: str, use: Callable[[Weights], T], hosts: Hosts | None = None, quiet: bool = False) -> T:
     """Calls `use` on what `path` names. In a run folder, damage sends it on to the next older checkpoint."""
     ranks = hosts or Hosts()
     found = ranks.on_first(lambda: _find(path))
     if callable(found):
-        return use(found())
+        weights = found()
+        if isinstance(weights, HfWeights) and not quiet:
+            for note in weights.notes:
+                warn(f"{weights.name}: {note}")
+        return use(weights)
     return first_intact(found, lambda folder: use(open_checkpoint(folder, ranks)))
 
 
 def stored_model(load_path: str, save_folder: object) -> ModelConfig:
     """The model section of a config that leaves it to `load_path`, which a resumed run no longer needs."""
     resumed = newest_manifest(locate(save_folder)) if isinstance(save_folder, str) else None
-    return resumed.model if resumed else use_weights(load_path, lambda weights: weights.model)
+    if resumed:
+        return resumed.model
+    return use_weights(load_path, lambda weights: weights.model, quiet=True)  # The run warns when it loads them.

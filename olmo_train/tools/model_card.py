@@ -12,7 +12,6 @@ from olmo_train.checkpoint.manifest import step_of_folder
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config.schema import flatten
-from olmo_train.data.mixture import Mixture
 from olmo_train.metrics.history import METRICS_FILE, parse_rows
 from olmo_train.storage import DeniedError, Location, MissingError
 from olmo_train.train.start.changes import saved_config
@@ -43,11 +42,9 @@ def _architecture(config: dict[str, Any]) -> str:
 
 
 def _sources(checkpoint: Checkpoint) -> str:
-    data, position = checkpoint.manifest.data, checkpoint.manifest.progress.position
-    counts = Mixture([(start, weights) for start, weights in data["stages"]]).counts(position)
     rows = [
-        (_label(name), f"{len(files):,}", f"{sum(file[1] for file in files):,}", f"{count / max(position, 1):.1%}")
-        for (name, files), count in zip(data["sources"].items(), counts, strict=True)
+        (_label(source.name), f"{source.n_files:,}", f"{source.n_tokens:,}", f"{source.share:.1%}")
+        for source in checkpoint.manifest.source_summaries()
     ]
     return _table(["data source", "files", "tokens in them", "share of the samples"], rows)
 
@@ -73,16 +70,13 @@ def _metric_label(key: str) -> str:
 def _training(checkpoint: Checkpoint) -> list[str]:
     manifest, config = checkpoint.manifest, saved_config(checkpoint)
     summary = (
-        f"{manifest.progress.tokens:,} tokens in {manifest.progress.step:,} steps, in sequences of "
-        f"{manifest.data['seq_len']:,}"
+        f"{manifest.progress.tokens:,} tokens in {manifest.progress.step:,} steps, in sequences of {manifest.seq_len:,}"
     )
     summary += f", with {_label(manifest.optimizer)}." if manifest.optimizer else ". It is an average of checkpoints."
     if config and config.load_path and not manifest.progress.origin:
         summary += " It began from the weights of an earlier model, whose training is not counted here."
     elif manifest.progress.origin:
         summary += f" The first {manifest.progress.origin:,} steps were those of an earlier run."
-    if any(change.key == "data" for change in manifest.changes):
-        summary += " The data changed during the run; this is the last mix."
     parts = ["## Training", summary, _sources(checkpoint)]
     if metrics := _final_metrics(checkpoint):
         rows = [(_metric_label(key), f"{value:.4f}", f"{step:,}") for key, (value, step) in metrics.items()]

@@ -16,7 +16,8 @@ from olmo_train.config.run import model_comes_from_load_path
 from olmo_train.config.spans import parse_span
 from olmo_train.data.files.tokens import expand, open_token_file
 from olmo_train.data.stream import Stream
-from olmo_train.interop.hf.families import family_of
+from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.interop.hf.engines import engine_faults, exported_family
 from olmo_train.job.cards import CARDS, Machine
 from olmo_train.plan import estimate, setup
 from olmo_train.plan.parameters import count_parameters
@@ -52,7 +53,7 @@ class Preflight:
     def __init__(self, tree: dict[str, Any], cluster: Cluster, offline: bool, plan_layouts: bool = False) -> None:
         knows_model = not (offline and model_comes_from_load_path(tree))
         require(knows_model or not cluster.card, "--card needs the model in load_path, which --offline does not open")
-        config = RunConfig.from_dict(tree if knows_model else tree | {"model": _STAND_IN_MODEL})
+        config = RunConfig.from_dict(tree if knows_model else tree | {"model": _STAND_IN_MODEL}, offline=offline)
         self.config, self.cluster = config, cluster
         self.problems: list[str] = []
         self.facts: dict[str, Any] = {"run_name": config.run_name, "parameters": None, "active_parameters": None}
@@ -60,6 +61,7 @@ class Preflight:
         if knows_model:
             self.facts |= {"parameters": config.model.n_parameters, "active_parameters": config.model.active_parameters}
         self._start_progress: Progress | None = None
+        self._tokenizer: Tokenizer | None = None
         stream = None if offline else self._open_everything()
         schedule = config.optim.schedule
         spans = (config.train.duration, schedule.warmup, schedule.length, schedule.decay, config.optim.clip_warmup)
@@ -120,6 +122,7 @@ class Preflight:
             tokenizer, self._start_progress = start.tokenizer, start.progress
         elif not stream and (load_path := config.load_path):
             self._attempt(lambda: use_weights(load_path, lambda weights: weights.model))
+        self._tokenizer = tokenizer
         self._attempt(lambda: inputs.masking_eos_id(config, tokenizer))
         for kind, label in evaluators.evaluator_names(config):
             self._attempt(partial(evaluators.open_evaluator, kind, label, config, tokenizer))
@@ -157,8 +160,10 @@ class Preflight:
         self.facts |= {"checkpoint_bytes": size, "storage_bytes": size * (saves + permanent)}
 
     def _will_it_export(self) -> None:
+        model = self.config.model
         try:
-            self.facts["exports_as"] = family_of(self.config.model)
+            self.facts["exports_as"] = exported_family(model, self._tokenizer)
+            self.facts["engines"] = [str(fault) for fault in engine_faults(model, self._tokenizer)]
         except UserError as error:
             self.facts["exports_as"] = None
             self.facts.setdefault("warnings", []).append(f"this model will not export: {error}")

@@ -6,12 +6,15 @@ import shutil
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import load_file
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from olmo_train import Generator
 from olmo_train.data.tokenizer import load_tokenizer
 from olmo_train.evaluation.tasks import ChoiceTask
+from olmo_train.inference.generator import load_model
+from olmo_train.interop.hf.weights import HfWeights
 from tests.support.lab import LOSS
 
 PRE = "norm_position: pre, qk_norm: false"
@@ -42,9 +45,8 @@ def test_each_family_gives_our_logits_and_tokens(lab, cli, family):
     model = [f"model={{{FAMILIES[family]}}}", "model={rope: {theta: 777}, init: {std: 0.2}}"]
     run, out = lab.train("run", *model, "data.tokenizer=bytes", "train.duration=1"), lab.folder / "hf"
     cli("export", run, out)
-    theirs, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
-    assert type(theirs).__name__ == f"{family}ForCausalLM" and not any(report.values())
-    torch.testing.assert_close(theirs(TOKENS).logits, Generator.load(str(run)).model(TOKENS), rtol=0, atol=1e-4)
+    theirs = assert_equal_there_and_back(run, out)
+    assert type(theirs).__name__ == f"{family}ForCausalLM"
     assert AutoTokenizer.from_pretrained(out)("é 12")["input_ids"] == list("é 12".encode())
     assert f"# {family}ForCausalLM with {theirs.num_parameters():,} parameters" in (out / "README.md").read_text()
 
@@ -127,17 +129,56 @@ def test_a_model_gets_a_bos_everywhere_exactly_if_it_was_trained_with_one(lab, c
         assert (scored.tolist(), n_scored) == ([*ids, *b" c"], 2)
 
 
-def test_qwen2_with_another_tokenizer_than_qwens_gets_a_warning(lab, cli):
+def test_qkv_bias_with_another_tokenizer_than_qwens_keeps_its_ids_and_logits(lab, cli):
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
     overrides, out = prepared(lab, cli, "--tokenizer=bpe", "--vocab-size=262"), lab.folder / "hf"
-    run = lab.train("run", *overrides, f"model={{{FAMILIES['Qwen2']}}}")
-    assert "load it with PreTrainedTokenizerFast" in cli("export", run, out).err
+    run = lab.train("run", *overrides, f"model={{{PRE}, qkv_bias: true}}")
+    assert "warning" not in cli("export", run, out).err
     engine = tokenizers.Tokenizer.from_file(f"{run}/step2/tokenizer.json")
-    assert PreTrainedTokenizerFast.from_pretrained(out)("abc 12")["input_ids"] == engine.encode("abc 12").ids
+    assert AutoTokenizer.from_pretrained(out)("abc 12 e\u0301")["input_ids"] == engine.encode("abc 12 e\u0301").ids
+    assert type(assert_equal_there_and_back(run, out)).__name__ == "LlamaForCausalLM"
+
+    # Llama has no window.
+    sliding = lab.train("sliding", *overrides, f"model={{{FAMILIES['Qwen2']}}}")
+    assert "load it with PreTrainedTokenizerFast" in cli("export", sliding, lab.folder / "other").err
     engine.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PRETOKENIZE_REGEX), "isolated")
     engine.save(qwens := str(lab.folder / "qwen.json"))
     assert "warning" not in cli("export", run, out, "--tokenizer", qwens).err
+    assert type(assert_equal_there_and_back(run, out)).__name__ == "Qwen2ForCausalLM"
+
+
+def assert_equal_there_and_back(run, out):
+    """Returns the export as transformers loads it. What that saves must load here again, with nothing to note."""
+    ours = Generator.load(str(run)).model
+    theirs, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(theirs(TOKENS).logits, ours(TOKENS), rtol=0, atol=1e-4)
+
+    theirs.save_pretrained(again := f"{out}-saved")
+    for weights in (HfWeights(str(out)), HfWeights(again)):
+        assert weights.model.n_parameters == ours.config.n_parameters
+        assert not [note for note in weights.notes if not note.startswith("transformers 5.24 ignores")]
+        torch.testing.assert_close(load_model(weights)(TOKENS), ours(TOKENS), rtol=0, atol=1e-4)
+    return theirs
+
+
+@pytest.mark.parametrize("family", ["Olmo2", "Mixtral"])
+def test_a_tied_head_is_stored_for_the_engines_that_never_tie_it(lab, cli, family):
+    model = (f"model={{{FAMILIES[family]}}}", "model.tie_embeddings=true")
+    run, out = lab.train("run", *model, "data.tokenizer=bytes", "train.duration=1"), lab.folder / "hf"
+    cli("export", run, out)
+    assert torch.equal(load_file(out / "model.safetensors")["lm_head.weight"], run.tensors()["embedding.weight"])
+    theirs = assert_equal_there_and_back(run, out)
+    assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
+
+
+def test_a_window_that_no_layer_uses_is_not_written(lab, cli):
+    run = lab.train(
+        "run", "model={sliding_window: 5, full_attention_every: 1}", "data.tokenizer=bytes", "train.duration=1"
+    )
+    cli("export", run, lab.folder / "hf")
+    assert type(assert_equal_there_and_back(run, lab.folder / "hf")).__name__ == "Olmo2ForCausalLM"
 
 
 def test_a_named_token_that_the_vocabulary_lacks_is_not_added_to_it(lab, cli):

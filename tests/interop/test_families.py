@@ -12,6 +12,7 @@ from olmo_train import Generator, ModelConfig, Trainer, UserError
 from olmo_train.data.tokenizer import load_tokenizer
 from olmo_train.inference.generator import load_model
 from olmo_train.interop.hf.config import from_hf, to_hf
+from olmo_train.interop.hf.engines import exported_family
 from olmo_train.interop.hf.weights import HfWeights
 from tests.support.lab import first_samples
 from tests.support.layouts import LAYOUTS, T
@@ -138,12 +139,11 @@ def test_a_config_json_that_leaves_keys_out_means_what_it_does_to_transformers()
         sparse = sizes | {"vocab_size": 9, "model_type": family}
         full = AutoConfig.for_model(**sparse).to_dict()
         ours, theirs = (to_hf(from_hf(config, "there"), None, "float32") for config in (sparse, full))
-        assert ours | {"router_aux_loss_coef": 0} == theirs | {"router_aux_loss_coef": 0}, family
+        assert ours == theirs, family
 
 
-def test_a_head_dim_that_was_not_given_follows_the_width():
-    from dataclasses import asdict, replace
-
-    default, given = ModelConfig(32, 1, 4, 9), ModelConfig(32, 1, 4, 9, head_dim=8)
-    assert (default.head_dim, replace(default, d_model=64).head_dim, replace(given, d_model=64).head_dim) == (8, 16, 8)
-    assert (asdict(default)["head_dim"], asdict(given)["head_dim"]) == (None, 8)
+def test_a_key_that_no_familys_table_knows_is_never_dropped(monkeypatch):
+    model, architecture = ModelConfig(32, 1, 4, 9), ModelConfig.architecture
+    monkeypatch.setattr(ModelConfig, "architecture", lambda self: architecture(self) | {"new_key": self is model})
+    with pytest.raises(UserError, match=r"expresses model\.new_key"):
+        exported_family(model, None)

@@ -75,7 +75,7 @@ def test_a_hugging_face_model_keeps_its_logits_then_trains_and_resumes(lab, base
     torch.testing.assert_close(new, torch.cat([old, old.mean(-1, keepdim=True).expand(-1, -1, 7)], -1))
     for steps in (1, 2):
         Trainer(config_from(lab, hf, *RESIZE, "model.vocab_size=270", f"train.stop_at={steps}")).fit()
-    cli("export", lab.run("new"), hf)
+    cli("export", lab.run("new"), hf, "--overwrite")
     assert lab.run("new").column("step") == [1, 2]
     assert safetensors.torch.load_file(hf / "model.safetensors")["lm_head.weight"].shape == (270, 32)
 

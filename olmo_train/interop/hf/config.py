@@ -1,70 +1,62 @@
 """A model's config, to and from transformers' config.json."""
 
+from dataclasses import replace
 from typing import Any
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.config.model import ModelConfig
-from olmo_train.config.model_parts import SCALING_KEYS, RopeScaling
 from olmo_train.config.schema import convert
-from olmo_train.interop.hf.families import COMMON_DEFAULTS, FAMILIES, family_of
-
-_SAME = {
-    "d_model": "hidden_size",
-    "n_layers": "num_hidden_layers",
-    "n_heads": "num_attention_heads",
-    "n_kv_heads": "num_key_value_heads",
-    "d_ff": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "max_seq_len": "max_position_embeddings",
-    "tie_embeddings": "tie_word_embeddings",
-    "attention_dropout": "attention_dropout",
-}
-_THEIR_SCALING_KEY = {"original_seq_len": "original_max_position_embeddings"}
+from olmo_train.interop.hf.config_keys import SAME, require_supported, unknown_keys
+from olmo_train.interop.hf.families import COMMON_DEFAULTS, FAMILIES, Family, family_of, window_of
+from olmo_train.interop.hf.rope import reach, rope_from_hf, rope_to_hf
 
 
-def _layer_types(model: ModelConfig) -> list[str]:
-    return ["sliding_attention" if model.slides(layer) else "full_attention" for layer in range(model.n_layers)]
+def _layer_types(slides: list[bool]) -> list[str]:
+    return ["sliding_attention" if layer_slides else "full_attention" for layer_slides in slides]
 
 
-def _windows_to_hf(model: ModelConfig, family: str) -> dict[str, Any]:
-    windows, window = FAMILIES[family].windows, model.sliding_window
-    config: dict[str, Any] = {} if windows == "no layer" else {"sliding_window": window}
-    config |= {"layer_types": _layer_types(model)} if windows == "any layers" else {}
-    return config | ({"use_sliding_window": bool(window)} if "use_sliding_window" in FAMILIES[family].defaults else {})
+def _windows_to_hf(model: ModelConfig, family: Family) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    if family.windows != "no layer":
+        config["sliding_window"] = window_of(model)
+    if family.windows == "any layers":
+        config["layer_types"] = _layer_types([model.slides(layer) for layer in range(model.n_layers)])
+    if "use_sliding_window" in family.defaults:
+        config["use_sliding_window"] = bool(window_of(model))
+    return config
 
 
-def _experts_to_hf(model: ModelConfig, family: str) -> dict[str, Any]:
-    if not (moe := model.moe):
+def _experts_to_hf(model: ModelConfig, family: Family) -> dict[str, Any]:
+    moe = model.moe
+    if not moe:
         return {}
-    config: dict[str, Any] = {"num_local_experts" if family == "mixtral" else "num_experts": moe.n_experts}
-    config |= {"num_experts_per_tok": moe.top_k, "router_aux_loss_coef": moe.balance_loss}
-    config |= {} if family == "mixtral" else {"norm_topk_prob": moe.renormalises}
-    if family == "qwen3_moe":
-        return config | {"moe_intermediate_size": model.expert_width, "mlp_only_layers": [*range(moe.dense_layers)]}
-    return config | {"intermediate_size": model.expert_width}
+
+    config: dict[str, Any] = {family.experts_key: moe.n_experts, "num_experts_per_tok": moe.top_k}
+    # At an even load their balance loss is top_k, where ours is 1.
+    config["router_aux_loss_coef"] = moe.balance_loss / moe.top_k
+    if "norm_topk_prob" in family.defaults:
+        config["norm_topk_prob"] = moe.renormalises
+    if "mlp_only_layers" in family.defaults:
+        config["mlp_only_layers"] = list(range(moe.dense_layers))
+    width_key = "moe_intermediate_size" if "moe_intermediate_size" in family.defaults else "intermediate_size"
+    return config | {width_key: model.expert_width}
 
 
-def _scaling_to_hf(scaling: RopeScaling | None) -> dict[str, Any] | None:
-    if scaling is None:
-        return None
-    values = {_THEIR_SCALING_KEY.get(key, key): getattr(scaling, key) for key in SCALING_KEYS[scaling.name]}
-    return {"rope_type": scaling.name} | {key: value for key, value in values.items() if value is not None}
+def to_hf(model: ModelConfig, eos_id: int | None, dtype: str, model_type: str | None = None) -> dict[str, Any]:
+    """Return config.json, for the first family that fits unless `model_type` names another."""
+    name = model_type or family_of(model)
+    family = FAMILIES[name]
 
-
-def to_hf(model: ModelConfig, eos_id: int | None, dtype: str) -> dict[str, Any]:
-    family, scaling = family_of(model), _scaling_to_hf(model.rope.scaling)
-    plain = {"rope_type": "default", "rope_theta": float(model.rope.theta)}
-    rope: dict[str, Any] = plain | (scaling or {})
-    config: dict[str, Any] = {"architectures": [f"{FAMILIES[family].class_name}ForCausalLM"], "model_type": family}
-    config |= {theirs: getattr(model, ours) for ours, theirs in _SAME.items()}
+    config: dict[str, Any] = {"architectures": [f"{family.class_name}ForCausalLM"], "model_type": name}
+    config |= {theirs: getattr(model, ours) for ours, theirs in SAME.items()}
     config |= {
         "num_key_value_heads": model.kv_heads,
-        "head_dim": int(model.head_dim),
+        "head_dim": model.head_size,
         "intermediate_size": model.ff_width,
         "vocab_size": model.n_logits,
         "max_position_embeddings": model.context,
         "hidden_act": "silu",
-        "attention_bias": False,
+        "attention_bias": model.qkv_bias and not family.fixed["qkv_bias"],
         # The classes' own defaults name other tokens, and a pad id stops that row's gradient.
         "eos_token_id": eos_id,
         "bos_token_id": None,
@@ -72,99 +64,107 @@ def to_hf(model: ModelConfig, eos_id: int | None, dtype: str) -> dict[str, Any]:
         "dtype": dtype,
         "torch_dtype": dtype,
     }
-    config |= _windows_to_hf(model, family) | _experts_to_hf(model, family)
-    if family == "olmo":
+    if "clip_qkv" in family.defaults:
         config["clip_qkv"] = model.clip_qkv and float(model.clip_qkv)
-    else:
+    if "rms_norm_eps" in family.defaults:
         config["rms_norm_eps"] = model.norm_eps
-    if family == "olmo3":
-        rope = {"full_attention": rope, "sliding_attention": plain}
-    # transformers 5 reads the first key, and transformers 4 the other two.
-    legacy_scaling = scaling and (scaling if family == "olmo3" else rope)
-    if family in ("olmo", "olmo2") and scaling and scaling["rope_type"] == "linear":  # 4 takes only this form.
-        legacy_scaling = {"type": "linear", "factor": float(scaling["factor"])}
-    return config | {"rope_parameters": rope, "rope_theta": plain["rope_theta"], "rope_scaling": legacy_scaling}
+    return config | _windows_to_hf(model, family) | _experts_to_hf(model, family) | rope_to_hf(model.rope, name)
 
 
-def _rope_from_hf(given: dict[str, Any], theta: float, context: int) -> dict[str, Any]:
-    given = {key: value for key, value in given.items() if value is not None}
-    legacy_name = given.pop("type", "default")
-    name, theta = given.pop("rope_type", legacy_name), given.pop("rope_theta", theta)
-    require(name == "default" or SCALING_KEYS.get(name), f"RoPE scaling {name!r} is not supported")
-    given.setdefault(_THEIR_SCALING_KEY["original_seq_len"], context)
-    theirs = {_THEIR_SCALING_KEY.get(key, key): key for key in SCALING_KEYS.get(name, [])}
-    harmless = {"truncate": True, "partial_rotary_factor": 1.0}
-    for key, value in given.items():
-        known = key in theirs or key in _THEIR_SCALING_KEY.values() or harmless.get(key) == value
-        require(known, f"the RoPE setting {key}: {value} is not supported")
-    scaling = {"name": name} | {ours: given[key] for key, ours in theirs.items() if key in given}
-    return {"theta": theta, "scaling": None if name == "default" else scaling}
+def require_exportable(model: ModelConfig) -> None:
+    """Refuse a model whose config.json would read back as another, as with a key that the families' table lacks."""
+    back = from_hf(to_hf(model, None, "float32"), "the export").architecture()
+    lost = [f"model.{key}" for key, value in model.architecture().items() if back.get(key) != value]
+    lost = [key for key in lost if key != "model.rope.layout"]  # The weights are reordered for it.
+    require(not lost, f"no transformers model that we write expresses {', '.join(lost)}")
 
 
-def from_hf(config: dict[str, Any], origin: str) -> ModelConfig:
+def from_hf(config: dict[str, Any], origin: str, notes: list[str] | None = None) -> ModelConfig:
+    """Return the model that transformers builds from `config`. What the user should know is added to `notes`."""
     try:
-        return _from_hf(config)
+        return _from_hf(config, [] if notes is None else notes)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
 
 
-def _experts_from_hf(config: dict[str, Any]) -> dict[str, Any]:
-    dense = sorted(config.get("mlp_only_layers") or [])
-    require(dense == [*range(len(dense))], f"mlp_only_layers: {dense} is not supported; dense layers must come first")
+def _experts_from_hf(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """`own` is the part of `config` that its family reads."""
+    dense = sorted(convert(list[int], own.get("mlp_only_layers") or [], "mlp_only_layers"))
+    is_first = dense == list(range(len(dense)))
+    require(is_first, f"mlp_only_layers: {dense} is not supported; dense layers must come first")
+
+    top_k = convert(int, own["num_experts_per_tok"], "num_experts_per_tok")
+    coefficient = convert(float, own["router_aux_loss_coef"] or 0, "router_aux_loss_coef")
     return {
-        "n_experts": config.get("num_local_experts") or config["num_experts"],
-        "top_k": config["num_experts_per_tok"],
-        "d_ff": config.get("moe_intermediate_size"),
+        "n_experts": config.get("num_local_experts") or own["num_experts"],
+        "top_k": top_k,
+        "d_ff": own.get("moe_intermediate_size"),
         "dense_layers": len(dense),
-        "renormalise": config["model_type"] == "mixtral" or bool(config.get("norm_topk_prob")),
-        "balance_loss": config.get("router_aux_loss_coef", 0.01),
+        "renormalise": bool(own.get("norm_topk_prob", True)),
+        # Rounded, so that an export's division is undone exactly.
+        "balance_loss": float(f"{coefficient * top_k:.14g}"),
     }
 
 
-def _set_windows(model: ModelConfig, config: dict[str, Any], family: str) -> None:
-    windows = FAMILIES[family].windows
-    window = config.get("sliding_window") if windows != "no layer" and config.get("use_sliding_window", True) else None
-    if not window:
-        return
-    if windows == "all layers":
-        slides = [True] * model.n_layers
-    elif config.get("layer_types"):
-        slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+def _sliding_layers(own: dict[str, Any], layer_types: Any, family: Family, n_layers: int) -> list[bool]:
+    """Return whether each layer has a sliding window."""
+    has_window = bool(own.get("sliding_window") and own.get("use_sliding_window", True))
+    if not has_window or family.windows == "all layers":
+        slides = [has_window] * n_layers
+    elif layer_types:
+        slides = [kind == "sliding_attention" for kind in convert(list[str], layer_types, "layer_types")]
+    elif "max_window_layers" in own:
+        first = convert(int, own["max_window_layers"], "max_window_layers")
+        slides = [layer >= first for layer in range(n_layers)]
     else:
-        slides = [i % 4 < 3 if family == "olmo3" else i >= config["max_window_layers"] for i in range(model.n_layers)]
-    if any(slides):
-        model.sliding_window = convert(int, window, "sliding_window")
-        model.full_attention_every = None if all(slides) else slides.index(False) + 1
-        regular = slides == [model.slides(layer) for layer in range(model.n_layers)]
-        require(regular, "layer_types must have full attention at every n-th layer, or at none")
-        require(family == "olmo3" or not model.rope.scaling, "RoPE scaling in sliding layers is not supported")
+        slides = [layer % 4 < 3 for layer in range(n_layers)]
+
+    agrees = not layer_types or (layer_types == _layer_types(slides) and len(slides) == n_layers)
+    require(agrees, f"layer_types: {layer_types} is not supported with this model's layers and sliding_window")
+    return slides
 
 
-def _from_hf(config: dict[str, Any]) -> ModelConfig:
-    name = str(config.get("model_type"))
+def _with_windows(model: ModelConfig, slides: list[bool], window: Any) -> ModelConfig:
+    if not any(slides):
+        return model
+    model = replace(
+        model,
+        sliding_window=convert(int, window, "sliding_window"),
+        full_attention_every=None if all(slides) else slides.index(False) + 1,
+    )
+    is_regular = slides == [model.slides(layer) for layer in range(model.n_layers)]
+    require(is_regular, "layer_types must have full attention at every n-th layer, or at none")
+    return model
+
+
+def _from_hf(given: dict[str, Any], notes: list[str]) -> ModelConfig:
+    name = str(given.get("model_type"))
     require(name in FAMILIES, f"model_type {name} is not supported; it must be one of {', '.join(FAMILIES)}")
+    require_supported(given, name)
     family = FAMILIES[name]
-    config = COMMON_DEFAULTS | family.defaults | config
-    model = {ours: config[theirs] for ours, theirs in _SAME.items() if theirs in config}
-    model |= {"norm_eps": config["rms_norm_eps"], "clip_qkv": config.get("clip_qkv")}
-    model |= {key: value for key, value in family.fixed.items() if not key.startswith("moe.")}
-    theta, rope = config["rope_theta"], config.get("rope_parameters") or config.get("rope_scaling") or {}
-    model["rope"] = _rope_from_hf(rope.get("full_attention", rope), theta, model["max_seq_len"])
-    model["moe"] = _experts_from_hf(config) if family.experts else None
-    heads, head_dim = config.get("num_attention_heads"), config.get("head_dim")
+    if unknown := unknown_keys(given, name):
+        notes.append(
+            f"config.json has keys that {family.class_name} ignores, in transformers too: {', '.join(unknown)}"
+        )
+
+    config = COMMON_DEFAULTS | family.defaults | given
+    own = {key: config[key] for key in family.defaults}
+    tree = {ours: config[theirs] for ours, theirs in SAME.items() if config.get(theirs) is not None}
+    tree |= {"norm_eps": own.get("rms_norm_eps"), "clip_qkv": own.get("clip_qkv")}
+    tree |= {key: value for key, value in family.fixed.items() if not key.startswith("moe.")}
+    if family.experts:
+        tree["moe"] = _experts_from_hf(own, config)
+    heads = config.get("num_attention_heads")
+    head_dim = config.get("head_dim")
     if isinstance(heads, int) and isinstance(head_dim, int) and heads * head_dim != config.get("hidden_size"):
-        model.setdefault("head_dim", head_dim)
-    result: ModelConfig = convert(ModelConfig, model, "model")
-    _set_windows(result, config, name)
-    if name == "olmo3" and result.sliding_window:
-        sliding = _rope_from_hf(rope.get("sliding_attention", {}), theta, result.context)
-        same = sliding == {"theta": result.rope.theta, "scaling": None}
-        require(same, "the sliding layers must have the full layers' theta, and no RoPE scaling")
-    fixed = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "head_dim": result.head_dim}
-    fixed |= {"partial_rotary_factor": 1.0, "quantization_config": None, "dual_chunk_attention_config": None}
-    fixed |= {"decoder_sparse_step": 1, "router_jitter_noise": 0} | ({"clip_qkv": None} if name == "olmoe" else {})
-    if name == "qwen2":  # It always has this bias, and never reads the key.
-        del fixed["attention_bias"]
-    for key, value in fixed.items():
-        require(config.get(key) in (None, value), f"{key}: {config.get(key)} is not supported")
-    return result
+        tree.setdefault("head_dim", head_dim)
+
+    model: ModelConfig = convert(ModelConfig, tree, "model")
+    require(head_dim in (None, model.head_size), f"head_dim: {head_dim} is not supported")
+
+    slides = _sliding_layers(own, config.get("layer_types"), family, model.n_layers)
+    model = _with_windows(model, slides, own.get("sliding_window"))
+    model = replace(model, rope=rope_from_hf(config, family, any(slides), notes))
+    if given.get("rope_theta") not in (None, model.rope.theta):
+        notes.append(f"config.json gives two values of rope_theta; {model.rope.theta:g} is used, as in transformers 5")
+    return replace(model, max_seq_len=reach(model))

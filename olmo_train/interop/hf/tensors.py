@@ -1,8 +1,6 @@
 """Our tensors under transformers' names, and in its arrangement."""
 
 import re
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +9,10 @@ from olmo_train.base.pieces import Piece
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config.model import ModelConfig
 from olmo_train.interop.hf.families import FAMILIES, family_of
+from olmo_train.model.transformer import Transformer
 
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 _OUTER_NAMES = {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
 _BLOCK_NAMES = {
     **{f"attention.{ours}": f"self_attn.{ours[0]}_proj" for ours in ("q", "k", "v", "out")},
@@ -24,41 +25,47 @@ _NORM_NAMES = {
 }
 
 
+def parameter_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        return {name: tuple(parameter.shape) for name, parameter in Transformer(model).named_parameters()}
+
+
 def hf_name(model: ModelConfig, name: str) -> str:
-    """For stacked experts, the name has a `{}` for an expert's number."""
+    """Return their name for our tensor. For stacked experts, it has a `{}` for an expert's number."""
     module, _, kind = name.rpartition(".")
     if module in _OUTER_NAMES:
         return f"{_OUTER_NAMES[module]}.{kind}"
+
     _, layer, inner = module.split(".", 2)
     if inner not in ("mlp.router", "mlp.experts"):
         return f"model.layers.{layer}.{(_BLOCK_NAMES | _NORM_NAMES[model.norm_position])[inner]}.{kind}"
+
     mixture, *matrices = FAMILIES[family_of(model)].experts
     ending = "gate" if inner == "mlp.router" else "experts.{}." + matrices[("gate", "up", "down").index(kind)]
     return f"model.layers.{layer}.{mixture}.{ending}.weight"
 
 
-def _hf_names(model: ModelConfig, name: str) -> list[str]:
+def hf_names(model: ModelConfig, name: str) -> list[str]:
     """Return the names of the tensors that, stacked by rows, are ours."""
     theirs = hf_name(model, name)
-    return [theirs.format(expert) for expert in range(model.moe.n_experts if model.moe and "{}" in theirs else 1)]
+    if model.moe and "{}" in theirs:
+        return [theirs.format(expert) for expert in range(model.moe.n_experts)]
+    return [theirs]
 
 
-def read_piece(model: ModelConfig, name: str, target: Piece, stored: Callable[[str, tuple[int, ...]], Any]) -> None:
-    """Fill a piece of our tensor `name`. `stored` returns one of theirs, which must have the given shape."""
-    names = _hf_names(model, name)
-    rows = target.shape[0] // len(names)
-    for number, theirs in enumerate(names):
-        tensor, part = stored(theirs, (rows, *target.shape[1:])), target.within_rows(number * rows, rows)
-        if part.local.numel():
-            part.local.copy_(tensor[part.slices])
+def output_biases(model: ModelConfig) -> list[str]:
+    """Return the names of the biases that Llama's `attention_bias` adds to those of our `qkv_bias`."""
+    return [f"model.layers.{layer}.self_attn.o_proj.bias" for layer in range(model.n_layers)]
 
 
-def their_tensors(weights: Weights, name: str, shape: torch.Size, dtype: torch.dtype) -> dict[str, Tensor]:
+def their_tensors(weights: Weights, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
     """Return our tensor `name` as transformers stores it."""
-    tensor, names = torch.empty(shape), _hf_names(weights.model, name)
+    tensor = torch.empty(shape)
     weights.fill("model", {name: Piece.whole(tensor)})
     if weights.model.rope.layout == "interleaved" and re.search(r"attention\.[qk](_norm)?\.", name):
         # transformers pairs each element with the one half a head away.
-        tensor = tensor.unflatten(0, (-1, weights.model.head_dim // 2, 2)).transpose(1, 2).reshape(shape)
+        tensor = tensor.unflatten(0, (-1, weights.model.head_size // 2, 2)).transpose(1, 2).reshape(shape)
+
+    names = hf_names(weights.model, name)
     parts = zip(names, tensor.contiguous().chunk(len(names)), strict=True)
     return {theirs: part.to(dtype, copy=len(names) > 1) for theirs, part in parts}

@@ -1,60 +1,153 @@
-"""Reads a Hugging Face model folder, one tensor at a time."""
+"""Reads a Hugging Face model as transformers does, one tensor at a time, and accounts for every stored tensor."""
 
-import json
-from functools import cache, cached_property
-from pathlib import Path
-from typing import Any
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
+import torch
 
-from olmo_train.base.errors import UserError, require
+from olmo_train.base.errors import require
 from olmo_train.base.pieces import Piece
 from olmo_train.checkpoint.state import Weights
 from olmo_train.data.tokenizer import Tokenizer, hf_tokenizer
 from olmo_train.interop.hf.config import from_hf
-from olmo_train.interop.hf.tensors import read_piece
-from olmo_train.storage import MissingError, fetch, locate
-from olmo_train.storage.hub import NotCachedError, hub_file, is_hub_id
+from olmo_train.interop.hf.files import ADAPTER_FILE, CONFIG_FILE, ModelFolder, TensorFiles, some_of
+from olmo_train.interop.hf.tensors import EMBEDDING, HEAD, hf_names, output_biases, parameter_shapes
+from olmo_train.storage import MissingError, locate
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+_COMPARED_ROWS = 4096
+# Older versions of transformers saved these, which follow from the config.
+_DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")
+
+
+class _Rows(NamedTuple):
+    """A stored tensor, or a fused one's part for one expert. One or more, stacked by rows, make a tensor of ours."""
+
+    name: str  # as `_usual_name` gives it
+    shape: tuple[int, ...]  # of the whole stored tensor
+    expert: int | None = None
+    first_row: int = 0
+
+
+def _usual_name(name: str) -> str:
+    """Return one spelling for the names that transformers takes as the same."""
+    if name.startswith(("embed_tokens.", "layers.", "norm.")):  # The model was saved without its head.
+        name = f"model.{name}"
+    return name.replace(".block_sparse_moe.", ".mlp.")
 
 
 class HfWeights(Weights):
     def __init__(self, path: str) -> None:
-        self.name = path.rstrip("/")
-        self._config = self._json("config.json")
-        self.model = from_hf(self._config, self.name)
-        self._open = cache(lambda name: safe_open(self._file(name), "pt"))
+        self._folder = ModelFolder(path)
+        self.name = self._folder.name
+        self.notes: list[str] = []  # what is unusual about the folder, for the user
+        self._config = self._folder.json(CONFIG_FILE)
 
-    def _file(self, name: str) -> Path:
-        return hub_file(self.name, name) if is_hub_id(self.name) else fetch(f"{self.name}/{name}")
+        has_biases = self._config.get("model_type") == "llama" and self._config.get("attention_bias") is True
+        config = self._config | {"attention_bias": False} if has_biases else self._config
+        self.model = from_hf(config, self.name, self.notes)
+        require(
+            not self._folder.has(ADAPTER_FILE),
+            f"{self.name} has an adapter ({ADAPTER_FILE}), which transformers would apply; merge it into the weights",
+        )
 
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._file(name).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{self.name}/{name} is not a JSON object: {error}") from None
+        named_file = config.get("transformers_weights")
+        self._files = TensorFiles(self._folder, str(named_file) if named_file else None, self.notes)
+        self._stored_names = {_usual_name(name): name for name in self._files.homes}
+        require(len(self._stored_names) == len(self._files.homes), f"{self.name} holds tensors twice, under two names")
 
-    @cached_property
-    def _index(self) -> dict[str, str]:
-        try:
-            return self._json(INDEX_FILE)["weight_map"]
-        except (MissingError, NotCachedError):  # Offline, only the single file can show that there is no index.
-            return {}
+        if has_biases:
+            self._take_attention_biases()
+        if self.model.tie_embeddings:
+            self._settle_the_tie()
+        self._sources = {name: self._find(name, shape) for name, shape in parameter_shapes(self.model).items()}
+        self._account_for_the_rest()
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Any:
+        return self._files.tensor(self._stored_names[name], shape)
+
+    def _take_attention_biases(self) -> None:
+        """Read Llama's `attention_bias` as our `qkv_bias`, which it is while the output's bias is zero."""
+        for name in output_biases(self.model):
+            is_zero = name in self._stored_names and not self._tensor(name, (self.model.d_model,))[:].any()
+            require(is_zero, f"{self.name}: attention_bias: True is not supported unless {name} is zero")
+            del self._stored_names[name]
+        self.model = replace(self.model, qkv_bias=True)
+
+    def _settle_the_tie(self) -> None:
+        """Take the one copy of a tied matrix under either name. Two that differ are both kept, as in transformers."""
+        if HEAD not in self._stored_names:
+            return
+        if EMBEDDING not in self._stored_names:
+            self._stored_names[EMBEDDING] = self._stored_names.pop(HEAD)
+            return
+
+        shape = (self.model.n_logits, self.model.d_model)
+        embedding = self._tensor(EMBEDDING, shape)
+        head = self._tensor(HEAD, shape)
+        chunks = (slice(row, min(row + _COMPARED_ROWS, shape[0])) for row in range(0, shape[0], _COMPARED_ROWS))
+        if all(torch.equal(embedding[rows].float(), head[rows].float()) for rows in chunks):
+            del self._stored_names[HEAD]
+        else:
+            self.model = replace(self.model, tie_embeddings=False)
+            self.notes.append(
+                f"{HEAD} differs from the embedding, so tie_word_embeddings is ignored, as in transformers"
+            )
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> list[_Rows]:
+        """Return where our tensor `name` is stored."""
+        names = [_usual_name(theirs) for theirs in hf_names(self.model, name)]
+        rows = shape[0] // len(names)
+        sources = [_Rows(theirs, (rows, *shape[1:])) for theirs in names]
+
+        layer, is_experts, _ = names[0].partition(".experts.")
+        if is_experts and f"{layer}.experts.gate_up_proj" in self._stored_names:
+            # As transformers 5 holds them: (expert, rows, columns), with the gate's rows above those of `up`.
+            if name.endswith(".down"):
+                fused = _Rows(f"{layer}.experts.down_proj", (len(names), rows, shape[1]))
+            else:
+                first_row = rows if name.endswith(".up") else 0
+                fused = _Rows(f"{layer}.experts.gate_up_proj", (len(names), 2 * rows, shape[1]), first_row=first_row)
+            sources = [fused._replace(expert=expert) for expert in range(len(names))]
+
+        for source in sources:
+            require(source.name in self._stored_names, f"{self.name} has no tensor {source.name}")
+            if self._folder.is_local:  # A wrong size is then refused before a model of that size is allocated.
+                self._tensor(source.name, source.shape)
+        return sources
+
+    def _account_for_the_rest(self) -> None:
+        """Refuse unread tensors that belong to a part which we compute, and note those of other parts."""
+        read = {source.name for sources in self._sources.values() for source in sources}
+        unread = sorted(name for name in self._stored_names if name not in read and not _DERIVED.fullmatch(name))
+
+        layers = (f"model.layers.{layer}." for layer in range(self.model.n_layers))
+        our_parts = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers)
+        inside = [self._stored_names[name] for name in unread if name.startswith(our_parts)]
+        require(
+            not inside,
+            f"{self.name} has tensors for which a {self._config['model_type']} model has no place: {some_of(inside)}. "
+            "Correct its config.json, or remove them if the model is right without them",
+        )
+        if unread:
+            outside = [self._stored_names[name] for name in unread]
+            self.notes.append(f"these tensors are no part of the model, and are not read: {some_of(outside)}")
 
     def fill(self, kind: str, targets: dict[str, Piece]) -> None:
         for name, target in targets.items():
-            read_piece(self.model, name, target, self._tensor)
+            sources = self._sources[name]
+            n_rows = target.shape[0] // len(sources)
+            for number, source in enumerate(sources):
+                part = target.within_rows(number * n_rows, n_rows)
+                if part.local.numel():
+                    part.local.copy_(self._read(source, part.slices))
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Any:
-        """Return a stored tensor that is read only as it is sliced."""
-        try:
-            tensor = self._open(self._index.get(name, SINGLE_FILE)).get_slice(name)
-        except SafetensorError as error:
-            raise UserError(f"cannot read {name} from {self.name}: {error}") from None
-        require(tuple(tensor.get_shape()) == shape, f"{self.name}: {name} is not of shape {shape}")
-        return tensor
+    def _read(self, source: _Rows, box: tuple[slice, ...]) -> torch.Tensor:
+        tensor = self._tensor(source.name, source.shape)
+        if source.expert is None:
+            return tensor[box]
+        rows, columns = box
+        return tensor[source.expert, source.first_row + rows.start : source.first_row + rows.stop, columns]
 
     @property
     def eos_ids(self) -> list[int]:
@@ -63,7 +156,7 @@ class HfWeights(Weights):
 
     def tokenizer(self) -> Tokenizer | None:
         try:
-            found = hf_tokenizer(lambda name: locate(self._file(name)), next(iter(self.eos_ids), None))
+            found = hf_tokenizer(lambda name: locate(self._folder.file(name)), next(iter(self.eos_ids), None))
         except MissingError:
             return None
         return found.with_bos(found.template_bos_id is not None)

@@ -1,0 +1,190 @@
+"""What the engines that serve an export get wrong, and the equivalent forms that avoid it. See docs/export.md."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from olmo_train.config.model import ModelConfig
+from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.interop.hf.config import require_exportable
+from olmo_train.interop.hf.families import FAMILIES, family_of, window_of
+from olmo_train.interop.hf.rope import LINEAR_ONLY_IN_VERSION_4, has_own_attention_factor
+from olmo_train.interop.hf.tokenizer import splits_as_qwen
+
+FP32_NOTE = "SGLang serves an fp32 export in fp16; --dtype bf16 keeps the range that training had"
+_OLMO2 = ("olmo2", "olmo3")
+
+
+class Export(NamedTuple):
+    model: ModelConfig
+    tokenizer: Tokenizer | None
+
+    @property
+    def has_window(self) -> bool:
+        """Whether a window hides anything within the context."""
+        return (window_of(self.model) or self.model.context) < self.model.context
+
+    @property
+    def renormalises(self) -> bool | None:
+        """None where it makes no difference, as the softmax over all experts sums to 1 anyway."""
+        moe = self.model.moe
+        return moe.renormalises if moe and moe.top_k < moe.n_experts else None
+
+    @property
+    def scaling(self) -> str | None:
+        return self.model.rope.scaling.name if self.model.rope.scaling else None
+
+    @property
+    def has_own_attention_factor(self) -> bool:
+        scaling = self.model.rope.scaling
+        return bool(scaling and has_own_attention_factor(scaling))
+
+    @property
+    def has_own_yarn_factors(self) -> bool:
+        scaling = self.model.rope.scaling
+        return bool(scaling and (scaling.beta_slow, scaling.beta_fast) != (1, 32)) or self.has_own_attention_factor
+
+    @property
+    def is_mistokenised_as_qwen(self) -> bool:
+        return bool(self.tokenizer and not self.tokenizer.is_bytes and not splits_as_qwen(self.tokenizer))
+
+
+class Fault(NamedTuple):
+    engine: str
+    families: tuple[str, ...]
+    applies: Callable[[Export], object]
+    what: str
+    is_silent: bool = True  # The engine runs, and its results are wrong.
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.what}"
+
+
+_WRONG = "would compute this export wrongly:"
+_UNTRIED = "may compute this export wrongly:"  # Known for a related family, and not tried for this one.
+_OTHER_THAN_OLMO2 = tuple(name for name in FAMILIES if name not in _OLMO2)
+
+FAULTS = [
+    Fault(
+        "llama.cpp and SGLang",
+        ("olmoe",),
+        lambda export: export.renormalises,
+        f"{_WRONG} they never renormalise OLMoE's scores (model.moe.renormalise: false avoids that)",
+    ),
+    Fault(
+        "SGLang",
+        ("olmoe",),
+        lambda export: export.model.norm_eps != 1e-5,
+        f"{_WRONG} it fixes OLMoE's eps (model.norm_eps: 1e-5 avoids that)",
+    ),
+    Fault(
+        "llama.cpp",
+        ("qwen3_moe",),
+        lambda export: export.renormalises is False,
+        f"{_WRONG} it always renormalises Qwen3-MoE's scores (model.moe.renormalise: true avoids that)",
+    ),
+    Fault(
+        "llama.cpp and SGLang",
+        ("mistral", "qwen3"),
+        lambda export: export.has_window,
+        f"{_WRONG} they ignore model.sliding_window, which matters for texts longer than it",
+    ),
+    Fault(
+        "llama.cpp and SGLang",
+        ("qwen2", "qwen3_moe", "mixtral"),
+        lambda export: export.has_window,
+        f"{_UNTRIED} they ignore model.sliding_window in Mistral and Qwen3",
+    ),
+    Fault(
+        "llama.cpp",
+        ("olmo3",),
+        lambda export: export.model.full_attention_every != 4 and (export.has_window or export.scaling),
+        f"{_WRONG} all but its newest versions take model.full_attention_every to be 4",
+    ),
+    Fault(
+        "llama.cpp",
+        _OLMO2,
+        lambda export: export.scaling == "llama3",
+        f"{_WRONG} it has no llama3 scaling for this family (model.rope.scaling.name: yarn avoids that)",
+    ),
+    Fault(
+        "llama.cpp",
+        _OLMO2,
+        lambda export: export.has_own_yarn_factors,
+        f"{_WRONG} it keeps to YaRN's default attention_factor, beta_fast and beta_slow",
+    ),
+    Fault(
+        "SGLang",
+        _OLMO2,
+        lambda export: export.has_own_attention_factor,
+        f"{_WRONG} it drops model.rope.scaling.attention_factor",
+    ),
+    Fault(
+        "llama.cpp and SGLang",
+        _OTHER_THAN_OLMO2,
+        lambda export: export.has_own_yarn_factors,
+        f"{_UNTRIED} in Olmo2 they overlook YaRN factors that are not the defaults",
+    ),
+    Fault(
+        "transformers 5.0 to 5.12",
+        ("olmo3",),
+        lambda export: export.scaling,
+        f"{_WRONG} they scale RoPE in the sliding layers too (use 4.57, or 5.13 and later)",
+    ),
+    Fault(
+        "AutoTokenizer in transformers 5",
+        ("qwen2",),
+        lambda export: export.is_mistokenised_as_qwen,
+        "would give wrong ids: it splits text as Qwen does (load it with PreTrainedTokenizerFast.from_pretrained)",
+    ),
+    Fault(
+        "transformers 4",
+        LINEAR_ONLY_IN_VERSION_4,
+        lambda export: export.scaling in ("yarn", "llama3"),
+        "cannot load this export: it refuses its RoPE scaling (use version 5)",
+        is_silent=False,
+    ),
+    Fault(
+        "llama.cpp and SGLang",
+        ("flex_olmo",),
+        lambda export: True,
+        "cannot load this export: they have no FlexOlmo",
+        is_silent=False,
+    ),
+    Fault(
+        "llama.cpp",
+        ("qwen3_moe",),
+        lambda export: export.model.sparse_layers.start,
+        "cannot load this export: its Qwen3-MoE has no model.moe.dense_layers",
+        is_silent=False,
+    ),
+    Fault(
+        "llama.cpp",
+        tuple(FAMILIES),
+        lambda export: export.tokenizer and export.tokenizer.is_bytes,
+        "cannot convert the `bytes` tokenizer",
+        is_silent=False,
+    ),
+]
+
+
+def exported_family(model: ModelConfig, tokenizer: Tokenizer | None) -> str:
+    """Return the `model_type` to write: the first that fits, unless an equivalent one is read better."""
+    require_exportable(model)
+    family = family_of(model)
+
+    # AutoTokenizer gives every Qwen2 model Qwen's splitting. A Llama with `attention_bias` computes the same.
+    fits_llama = not window_of(model) and model.d_model % model.n_heads == 0
+    if family == "qwen2" and fits_llama and Export(model, tokenizer).is_mistokenised_as_qwen:
+        return "llama"
+    return family
+
+
+def stores_tied_head(model: ModelConfig) -> bool:
+    """Return whether a tied head is stored too: llama.cpp never ties Olmo2's, nor SGLang that of a mixture."""
+    return model.tie_embeddings and (bool(model.moe) or family_of(model) in _OLMO2)
+
+
+def engine_faults(model: ModelConfig, tokenizer: Tokenizer | None) -> list[Fault]:
+    family = exported_family(model, tokenizer)
+    export = Export(model, tokenizer)
+    return [fault for fault in FAULTS if family in fault.families and fault.applies(export)]

@@ -1,0 +1,140 @@
+"""RoPE's settings, to and from config.json. transformers 4 has `rope_scaling`, and 5 has `rope_parameters`."""
+
+import math
+from typing import Any
+
+from olmo_train.base.errors import require
+from olmo_train.config.model import MODEL_LIMITS, ModelConfig
+from olmo_train.config.model_parts import SCALING_KEYS, RopeConfig, RopeScaling
+from olmo_train.config.schema import convert
+from olmo_train.interop.hf.families import COMMON_DEFAULTS, FAMILIES, Family
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+_THEIR_KEY = {"original_seq_len": _ORIGINAL_LENGTH}
+_HARMLESS = {"truncate": True, "partial_rotary_factor": 1.0}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# In transformers 4 these take linear scaling alone, and only in its oldest spelling.
+LINEAR_ONLY_IN_VERSION_4 = ("olmo", "olmo2")
+
+
+def has_own_attention_factor(scaling: RopeScaling) -> bool:
+    """Return whether YaRN's attention factor differs from the one that follows from its `factor`."""
+    usual = 1 + 0.1 * math.log(max(scaling.factor or 1, 1))
+    return not math.isclose(scaling.attention_factor or usual, usual, rel_tol=1e-6)
+
+
+def _scaling_to_hf(scaling: RopeScaling) -> dict[str, Any]:
+    values = {_THEIR_KEY.get(key, key): getattr(scaling, key) for key in SCALING_KEYS[scaling.name]}
+    return {"rope_type": scaling.name} | {key: value for key, value in values.items() if value is not None}
+
+
+def rope_to_hf(rope: RopeConfig, family: str) -> dict[str, Any]:
+    """Return the keys of both versions."""
+    plain = {"rope_type": "default", "rope_theta": float(rope.theta)}
+    scaling = _scaling_to_hf(rope.scaling) if rope.scaling else None
+    parameters: dict[str, Any] = plain | (scaling or {})
+
+    if FAMILIES[family].rope_by_layer_type:
+        parameters = {"full_attention": parameters, "sliding_attention": plain}
+    elif scaling and scaling["rope_type"] == "linear" and family in LINEAR_ONLY_IN_VERSION_4:
+        scaling = {"type": "linear", "factor": float(scaling["factor"])}
+    elif scaling:
+        scaling = parameters
+    return {"rope_parameters": parameters, "rope_theta": plain["rope_theta"], "rope_scaling": scaling}
+
+
+def _settings(holder: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the RoPE settings under `key`, without nulls and with the type under its newer name."""
+    given = holder.get(key) or {}
+    require(isinstance(given, dict), f"{key} must be a JSON object, not {given!r}")
+    settings = {name: value for name, value in given.items() if value is not None}
+    if "type" in settings:
+        settings.setdefault("rope_type", settings.pop("type"))
+    return settings
+
+
+def _convert(settings: dict[str, Any], config: dict[str, Any]) -> RopeConfig:
+    """Return one set of RoPE settings as ours. `config` gives the defaults."""
+    given = {_ORIGINAL_LENGTH: config["max_position_embeddings"]} | settings
+    name = str(given.pop("rope_type", "default"))
+    theta = given.pop("rope_theta", config["rope_theta"])
+    require(name == "default" or SCALING_KEYS.get(name), f"RoPE scaling {name!r} is not supported")
+
+    our_key = {_THEIR_KEY.get(key, key): key for key in SCALING_KEYS.get(name, [])}
+    for key, value in given.items():
+        is_known = key in our_key or key == _ORIGINAL_LENGTH or _HARMLESS.get(key) == value
+        require(is_known, f"the RoPE setting {key}: {value} is not supported")
+
+    scaling = {"name": name} | {ours: given[key] for key, ours in our_key.items() if key in given}
+    tree = {"theta": theta, "scaling": None if name == "default" else scaling}
+    rope: RopeConfig = convert(RopeConfig, tree, "model.rope")
+    return rope
+
+
+def _for_all_layers(config: dict[str, Any], notes: list[str]) -> RopeConfig:
+    """Read the settings as transformers 5 does, where `rope_scaling` replaces the whole of `rope_parameters`."""
+    parameters = _settings(config, "rope_parameters")
+    scaling = _settings(config, "rope_scaling")
+    # At the top level, this one overrides the same key among the settings.
+    overrides = {_ORIGINAL_LENGTH: config[_ORIGINAL_LENGTH]} if config.get(_ORIGINAL_LENGTH) else {}
+    rope = _convert((scaling or parameters) | overrides, config)
+
+    if scaling and parameters:
+        replaced = _convert(parameters | overrides, config)
+        require(
+            replaced.theta == rope.theta,
+            f"rope_scaling replaces rope_parameters in transformers, which changes rope_theta from {replaced.theta:g} "
+            f"to {rope.theta:g}; give rope_theta inside rope_scaling too, or keep only one of the two keys",
+        )
+        if replaced.scaling not in (None, rope.scaling):
+            notes.append("rope_scaling and rope_parameters differ; rope_scaling is used, as in transformers")
+    return rope
+
+
+def _by_layer_type(config: dict[str, Any], family: Family, slides: bool, notes: list[str]) -> RopeConfig:
+    """Read the settings of a family whose scaling is for the layers with full attention."""
+    parameters = _settings(config, "rope_parameters")
+    if parameters.keys() & _LAYER_TYPES:
+        full = _settings(parameters, "full_attention")
+        sliding = _settings(parameters, "sliding_attention")
+    else:  # As transformers 5.0 saved them.
+        full = parameters
+        sliding = {key: value for key, value in parameters.items() if key == "rope_theta"}
+    rope = _convert(full | _settings(config, "rope_scaling"), config)
+    require(
+        not slides or _convert(sliding, config) == RopeConfig(rope.theta),
+        "the sliding layers must have the full layers' theta, and no RoPE scaling",
+    )
+
+    # Later versions overlook three older spellings, so there the model is not the one that was saved.
+    usual = RopeConfig((COMMON_DEFAULTS | family.defaults)["rope_theta"])
+    overlooked = None
+    if parameters and not parameters.keys() & _LAYER_TYPES and _convert(parameters, config) != usual:
+        overlooked = "rope_parameters that are not nested by layer type"
+    elif not parameters and slides and rope.theta != usual.theta:
+        overlooked = "a top-level rope_theta in the sliding layers"
+    elif rope.scaling and "rope_type" not in (config.get("rope_scaling") or full):
+        overlooked = "`type` in place of `rope_type` in rope_scaling"
+    if overlooked:
+        notes.append(f"transformers 5.24 ignores {overlooked}; here the config is read as it is written")
+    return rope
+
+
+def rope_from_hf(config: dict[str, Any], family: Family, slides: bool, notes: list[str]) -> RopeConfig:
+    """Return the RoPE of a config that has its defaults filled in. What the user should know is added to `notes`."""
+    if family.rope_by_layer_type:
+        return _by_layer_type(config, family, slides, notes)
+    rope = _for_all_layers(config, notes)
+    require(not (slides and rope.scaling), "RoPE scaling in sliding layers is not supported")
+    return rope
+
+
+def reach(model: ModelConfig) -> int:
+    """Return the context that the model's scaling is for. Users add one and leave `max_position_embeddings` alone."""
+    scaling = model.rope.scaling
+    if not (scaling and scaling.original_seq_len and scaling.factor):
+        return model.context
+    if scaling.name == "llama3" and model.context > scaling.original_seq_len:
+        return model.context  # Llama 3.2's factor reaches further than it was trained.
+    scaled = int(min(scaling.original_seq_len * scaling.factor, MODEL_LIMITS["max_seq_len"]))
+    return max(model.context, scaled)

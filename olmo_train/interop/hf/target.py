@@ -1,0 +1,200 @@
+"""The folder that an export goes to: what it may replace there, and how a whole export takes the old one's place."""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from olmo_train.base.errors import require
+from olmo_train.checkpoint.manifest import candidates, step_of_folder
+from olmo_train.checkpoint.reader import Checkpoint
+from olmo_train.checkpoint.state import Weights
+from olmo_train.interop.hf.files import CONFIG_FILE, some_of
+from olmo_train.interop.olmo.checkpoint import UNSHARDED
+from olmo_train.interop.olmo_core.checkpoint import is_olmo_core_step, newest_olmo_core_step
+from olmo_train.storage import LocalLocation, Location, MissingError, StorageError, locate
+
+RECORD_FILE = "olmo_train_export.json"
+FORMAT = "olmo_train.export"
+VERSION = 1
+_STAGING_PREFIX = ".unfinished-export-"
+_TEMPLATES_FOLDER = "additional_chat_templates"
+# What transformers and the engines take as part of a model. None of an earlier model's may stay beside a new one.
+_MODEL_FILE = re.compile(
+    r"(model|pytorch_model|adapter_model|consolidated)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(config|generation_config|adapter_config|tokenizer|tokenizer_config)\.json"
+    r"|(special_tokens_map|added_tokens|vocab|tekken)\.json|merges\.txt|tokenizer\.model|chat_template\.(jinja|json)"
+)
+
+
+def _real_path(location: Location) -> str:
+    return os.path.realpath(location.url) if isinstance(location, LocalLocation) else str(location).rstrip("/")
+
+
+def _sha256(file: Location) -> str:
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def _encode(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def _run_of(weights: Weights) -> str:
+    """Return a digest that all of a run's checkpoints share. An export is published, so it must show no path."""
+    source = locate(_real_path(locate(weights.name)))
+    if step_of_folder(source.name) is not None or UNSHARDED.fullmatch(source.name):
+        source = source.parent
+    origin = weights.manifest.progress.origin if isinstance(weights, Checkpoint) else None
+    facts = [source.url, weights.seed, origin, weights.model.n_parameters]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _move(source: Location, target: Location) -> None:
+    if isinstance(source, LocalLocation) and isinstance(target, LocalLocation):
+        try:
+            source.path.replace(target.path)
+        except OSError as error:
+            raise StorageError(f"cannot write {target}: {error.strerror}") from None
+    else:
+        with target.create() as stream:
+            source.copy_to(stream)
+
+
+def _remove(folder: Location) -> None:
+    folder.delete(list(folder.children()))
+    folder.remove_if_empty()
+
+
+class Staging:
+    """A hidden folder inside the target, in which an export is written."""
+
+    def __init__(self, target: Location) -> None:
+        self.folder = target / f"{_STAGING_PREFIX}{uuid.uuid4().hex}"
+        self.digests: dict[str, str] = {}
+
+    def write(self, name: str, data: bytes) -> None:
+        (self.folder / name).write(data)
+        self.digests[name] = hashlib.sha256(data).hexdigest()
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.write(name, _encode(content))
+
+    def write_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+        file = self.folder / name
+        metadata = {"format": "pt"}
+        if not isinstance(file, LocalLocation):
+            self.write(name, safetensors.torch.save(tensors, metadata))
+            return
+
+        # Straight to disk, so that the shard is not in memory twice.
+        try:
+            file.path.parent.mkdir(parents=True, exist_ok=True)
+            safetensors.torch.save_file(tensors, file.path, metadata)
+            with file.open() as stream:
+                os.fsync(stream.fileno())
+        except (safetensors.SafetensorError, OSError) as error:
+            raise StorageError(f"cannot write {file}: {error}") from None
+        with suppress(OSError):  # safetensors ignores the umask, and some mounts have no modes.
+            file.path.chmod(file.path.parent.stat().st_mode & 0o666)
+        self.digests[name] = _sha256(file)
+
+
+class ExportTarget:
+    def __init__(self, folder: Location, weights: Weights, load_path: str | None, overwrite: bool) -> None:
+        """Refuse a folder that the export of `weights` may not go to. `load_path` is where their run began."""
+        self.folder = folder
+        self._run = _run_of(weights)
+        self._load_path = load_path
+        self._overwrite = overwrite
+
+        present = folder.children()
+        is_source = _real_path(folder) == _real_path(locate(weights.name))
+        is_olmos = {"train.pt", "model.pt"} & present.keys() or any(map(UNSHARDED.fullmatch, [folder.name, *present]))
+        is_olmo_cores = present and (is_olmo_core_step(folder) or newest_olmo_core_step(folder))
+        require(
+            not (is_source or is_olmos or is_olmo_cores or candidates(folder)),
+            f"{folder} holds a checkpoint; export to another folder",
+        )
+        self._recorded = self._replaceable_files()
+
+    def _model_files(self) -> list[str]:
+        names = [name for name in self.folder.children() if _MODEL_FILE.fullmatch(name)]
+        names += [f"{_TEMPLATES_FOLDER}/{name}" for name in (self.folder / _TEMPLATES_FOLDER).children()]
+        return sorted(names)
+
+    def _recorded_files(self) -> dict[str, list[str]]:
+        """Return the digests of the files that exports of this run wrote here."""
+        with suppress(MissingError, ValueError, TypeError, KeyError):
+            record = json.loads((self.folder / RECORD_FILE).read())
+            if (record["format"], record["version"], record["run"]) == (FORMAT, VERSION, self._run):
+                return dict(record["files"])
+        return {}
+
+    def _replaceable_files(self) -> dict[str, list[str]]:
+        """Return the record of the model's files that are here, after refusing any that only `--overwrite` replaces."""
+        recorded = self._recorded_files()
+        present = self._model_files()
+        if self._overwrite or not present:
+            return recorded
+
+        advice = "Export to another folder, or pass --overwrite to replace"
+        is_origin = self._load_path and _real_path(locate(self._load_path)) == _real_path(self.folder)
+        require(not is_origin, f"{self.folder} is this run's load_path. {advice} it")
+        require(
+            recorded, f"{self.folder} holds a model that is no export of this run ({some_of(present)}). {advice} it"
+        )
+        changed = [name for name in present if _sha256(self.folder / name) not in recorded.get(name, [])]
+        require(
+            not changed, f"{self.folder} has files that export did not write so ({some_of(changed)}). {advice} them"
+        )
+        return recorded
+
+    def _write_record(self, files: dict[str, list[str]]) -> None:
+        record = {"format": FORMAT, "version": VERSION, "run": self._run, "files": files}
+        (self.folder / RECORD_FILE).write(_encode(record))
+
+    @contextmanager
+    def replacing(self) -> Iterator[Staging]:
+        """Yield a folder to write the export in, and then move its files into place.
+
+        Until the block has ended without an error, nothing that was here is touched.
+        """
+        for name in self.folder.children():
+            if name.startswith(_STAGING_PREFIX):  # from an export that was killed
+                _remove(self.folder / name)
+
+        is_new = isinstance(self.folder, LocalLocation) and not self.folder.path.exists()
+        staging = Staging(self.folder)
+        try:
+            yield staging
+            is_whole = staging.folder.children().keys() == staging.digests.keys()
+            require(is_whole, f"another export is writing to {self.folder}")
+        except BaseException:
+            with suppress(StorageError):
+                _remove(staging.folder)
+            if is_new:
+                self.folder.remove_if_empty()
+            raise
+        self._move_in(staging.folder, staging.digests)
+
+    def _move_in(self, staging: Location, digests: dict[str, str]) -> None:
+        # The record knows the old files and the new ones meanwhile, so a rerun after a kill may replace either.
+        both = {name: [*self._recorded.get(name, []), digest] for name, digest in digests.items()}
+        self._write_record(self._recorded | both)
+
+        # Without config.json, a folder that holds parts of two exports does not load.
+        self.folder.delete([CONFIG_FILE])
+        self.folder.delete([name for name in self._model_files() if name not in digests])
+        for name in sorted(digests, key=lambda name: name == CONFIG_FILE):
+            _move(staging / name, self.folder / name)
+
+        self._write_record({name: [digest] for name, digest in digests.items()})
+        _remove(staging)
