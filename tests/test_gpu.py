@@ -21,6 +21,7 @@ MASKING = ("data.document_masking=true", "data.eos_token_id=256")
 @pytest.fixture(autouse=True)
 def corpus(lab):
     write_tokens(lab.folder / "tokens/c.npy", 384 * 30)
+    write_tokens(lab.folder / "held.npy", 384 * 8, seed=7)
     torch._dynamo.reset()
 
 
@@ -38,7 +39,7 @@ def test_initial_weights_are_the_cpus_bits(lab):
 
 @pytest.mark.parametrize("options", [(), MASKING, ("optim.name=muon", "model.sliding_window=100")])
 def test_compiled_bf16_follows_fp32_on_a_cpu_with_no_break_or_recompile(lab, monkeypatch, options):
-    evaluates = ("eval.every=5", f"eval.sets.held.paths={lab.folder}/tokens/c.npy")
+    evaluates = ("eval.every=5", f"eval.sets.held.paths={lab.folder}/held.npy")
     run = lab.train("gpu", *BF16, *options, *evaluates, meddle=no_compiling_after_the_first_step)
     assert_close(run, on_cpu(lab, monkeypatch, *SHAPE, *options), tolerance=0.1)
 

@@ -8,7 +8,7 @@ import torch
 
 from olmo_train import Transformer
 from tests.plugins.test_plugins import IDEAS
-from tests.support.lab import Lab, assert_close, assert_identical
+from tests.support.lab import Lab, assert_close, assert_identical, write_tokens
 from tests.support.layouts import LAYOUTS, C, P, T, slow
 from tests.support.meddling import nan_in, poison, without_generating_code
 
@@ -34,7 +34,8 @@ def evaluators(lab):
             json.dumps({"context": "ab" * n, "choices": ["c", "dd" * n], "label": n % 2}) + "\n" for n in range(1, 6)
         )
     )
-    sets = f"eval.sets.held={{paths: {lab.folder}/tokens/b.npy, max_samples: 5}}"
+    write_tokens(lab.folder / "held.npy", 30 * 32, seed=7)
+    sets = f"eval.sets.held={{paths: {lab.folder}/held.npy, max_samples: 5}}"
     return sets, f"eval.tasks.quiz={lab.folder}/quiz.jsonl", "data.tokenizer=bytes"
 
 
