@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -64,9 +65,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+def _show_traceback(_: object, error: BaseException, __: object) -> None:
+    """Print what Python would, without the secrets that an error's message may hold."""
+    write_or_drop(sys.stderr, "".join(traceback.format_exception(error)).rstrip())
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A cluster's locale is often ASCII.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.excepthook = _show_traceback
     args = _parse(argv)
     try:
         import_plugins(getattr(args, "plugin", []))
