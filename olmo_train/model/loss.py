@@ -10,7 +10,7 @@ from torch import Tensor
 
 from olmo_train.base.errors import require
 from olmo_train.base.micro_batch import IGNORED
-from olmo_train.base.registry import register
+from olmo_train.base.registry import lookup, named_by, register
 from olmo_train.config.model import chunk_tokens
 from olmo_train.model.kernels.cpu import linear, uses_onednn
 
@@ -21,6 +21,13 @@ TokenLoss = Callable[[Tensor, Tensor], Tensor]
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """logits: (tokens, vocabulary), in fp32; targets: (tokens,). Return each token's loss."""
     return F.cross_entropy(logits, targets, reduction="none")
+
+
+def chosen_token_loss(name: str, extra: dict[str, Any]) -> TokenLoss:
+    """Return the loss that `train.loss` names, with the run's `extra` if it takes that."""
+    token_loss = lookup("loss", name)
+    options = named_by(token_loss, {"extra": extra})
+    return partial(token_loss, **options) if options else token_loss
 
 
 def next_tokens(tokens: Tensor) -> Tensor:

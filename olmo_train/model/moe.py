@@ -94,6 +94,7 @@ class Experts(nn.Module):
     def __init__(self, n_experts: int, d_model: int, d_ff: int) -> None:
         super().__init__()
         self.n_experts, self.d_model, self.d_ff = n_experts, d_model, d_ff
+        self.matrices_by_rows = n_experts
         self.gate = nn.Parameter(torch.empty(n_experts * d_ff, d_model))
         self.up = nn.Parameter(torch.empty(n_experts * d_ff, d_model))
         self.down = nn.Parameter(torch.empty(n_experts * d_model, d_ff))

@@ -1,40 +1,88 @@
 """Asks each module what its parameters are."""
 
 import math
+from collections.abc import Iterable
+from typing import cast, get_args
 
-from torch import nn
+from torch import Tensor, nn
 
-from olmo_train.base.params import ParamSpec, Role
+from olmo_train.base.errors import require
+from olmo_train.base.params import EXPERT_ROLES, ParamSpec, Role
 from olmo_train.config.model import ModelConfig
-from olmo_train.model.moe import Experts
+
+_KEEP_THEIR_SCALE = ("embedding", "gain", "bias", "other")  # under muP
 
 
-def _role(module: nn.Module, name: str, parameter: nn.Parameter, is_last_linear: bool) -> Role:
-    """A module may say, in a dict `roles`. For plain torch layers, their class does."""
-    if name in getattr(module, "roles", {}):
-        return module.roles[name]  # type: ignore[index, return-value]
+def _declared_roles(part: nn.Module) -> dict[Tensor, Role]:
+    """Return the roles that the modules of `part` give in a dict `roles`. An outer module overrules an inner one."""
+    declared = {}
+    for module in reversed(list(part.modules())):
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        for name, written in getattr(module, "roles", {}).items():
+            role = str(written).strip().lower()
+            require(
+                role in get_args(Role),
+                f"{type(module).__name__} gives {name} the role {written!r}; the roles are {', '.join(get_args(Role))}",
+            )
+            if name in parameters:
+                declared[cast(Tensor, parameters[name])] = cast(Role, role)
+    return declared
+
+
+def check_role_names(modules: Iterable[nn.Module]) -> None:
+    """Refuse a key of `roles` that names no parameter. A class may have a parameter in only some of its layers."""
+    declared: dict[type, set[str]] = {}
+    existing: dict[type, set[str]] = {}
+    for module in modules:
+        if roles := getattr(module, "roles", None):
+            names = [name for name, _ in module.named_parameters(remove_duplicate=False)]
+            switched_off = [name for name in roles if getattr(module, name, True) is None]
+            declared.setdefault(type(module), set()).update(roles)
+            existing.setdefault(type(module), set()).update(names, switched_off)
+
+    for module_class, names_in_roles in declared.items():
+        unknown = sorted(names_in_roles - existing[module_class])
+        require(
+            not unknown,
+            f"{module_class.__name__}.roles names {', '.join(unknown)}, but its parameters are "
+            f"{', '.join(sorted(existing[module_class]))}",
+        )
+
+
+def _role_by_class(owner: nn.Module, name: str, parameter: Tensor, ends_a_branch: bool) -> Role:
     if name == "bias":
         return "bias"
-    if isinstance(module, nn.Linear):
-        return "output" if is_last_linear else "matrix"
-    if isinstance(module, nn.Embedding):
+    if isinstance(owner, nn.Linear):
+        return "output" if ends_a_branch else "matrix"
+    if isinstance(owner, nn.Embedding):
         return "embedding"
     return "gain" if parameter.ndim == 1 else "other"
 
 
+def _last_projection(modules: Iterable[nn.Module], d_model: int) -> list[nn.Module]:
+    """Return the last linear layer that leads to the residual stream, if there is one."""
+    to_stream = [module for module in modules if isinstance(module, nn.Linear) and module.out_features == d_model]
+    return [*to_stream[-1:]]
+
+
 def specs_of(part: nn.Module, prefix: str, layer: int | None, config: ModelConfig) -> dict[str, ParamSpec]:
     """Return the spec of each parameter of one part of a model, such as an MLP, under its full name."""
-    to_stream = [
-        module for module in part.modules() if isinstance(module, nn.Linear) and module.out_features == config.d_model
-    ]
+    declared = _declared_roles(part)
+    outputs = _last_projection(part.modules(), config.d_model)
+    # A tied head cannot be scaled apart from the embedding, so the gain before it is.
+    scales_logits = prefix == "norm" and config.tie_embeddings
+
     specs = {}
     for name, parameter in part.named_parameters():
         path, _, own_name = name.rpartition(".")
-        module = part.get_submodule(path)
-        role = _role(module, own_name, parameter, module in to_stream[-1:])
-        matrices = module.n_experts if isinstance(module, Experts) else 1
-        # A tied head cannot be scaled apart from the embedding, so the gain before it is.
-        grows = role not in ("embedding", "gain", "bias", "other") or (prefix == "norm" and config.tie_embeddings)
-        growth = config.width_ratio if grows else 1.0
-        specs[f"{prefix}.{name}"] = ParamSpec(role, layer, math.prod(parameter.shape[1:]), matrices, growth)
+        owner = part.get_submodule(path)
+        role = declared.get(parameter) or _role_by_class(owner, own_name, parameter, owner in outputs)
+        is_stack = role in EXPERT_ROLES and parameter.ndim > 2
+        specs[f"{prefix}.{name}"] = ParamSpec(
+            role,
+            layer,
+            fan_in=parameter.shape[-1] if is_stack else math.prod(parameter.shape[1:]),
+            matrices=getattr(owner, "matrices_by_rows", 1),
+            growth=config.width_ratio if scales_logits or role not in _KEEP_THEIR_SCALE else 1.0,
+        )
     return specs

@@ -23,7 +23,7 @@ from olmo_train.model.masks import Mask, dense_mask, make_mask
 from olmo_train.model.moe import Routing
 from olmo_train.model.plugins import build_part, initial_values
 from olmo_train.model.rope import RopeTable
-from olmo_train.model.specs import specs_of
+from olmo_train.model.specs import check_role_names, specs_of
 
 # What an attention module is given, of these, is what its `forward` has parameters for.
 ATTENTION_INPUTS = ("rope", "mask", "cache", "positions", "documents")
@@ -40,6 +40,7 @@ class Block(nn.Module):
         self.mlp = build_part("mlp", config, layer)
         self.mlp_norm = Norm(config, config.d_model, config.norm_affine)
         self.attention_inputs = tuple(named_by(self.attention.forward, dict.fromkeys(ATTENTION_INPUTS)))
+        self.mlp_inputs = tuple(named_by(self.mlp.forward, {"documents": None}))
         self.plugin_kinds = tuple(kind for kind in ("attention", "mlp") if config.is_plugin(kind, layer))
         self.recompute = False  # activation checkpointing; a flag, so that it cannot rename parameters
         slides_unmasked = config.slides(layer) and "mask" not in self.attention_inputs
@@ -64,7 +65,9 @@ class Block(nn.Module):
         wanted = {name: offered[name] for name in self.attention_inputs}
         x = self._add(x, self._branch("attention", self.attention_norm, x, wanted), self.attention_norm)
         if not self.is_sparse:
-            return self._add(x, self._branch("mlp", self.mlp_norm, x, {}), self.mlp_norm)
+            return self._add(
+                x, self._branch("mlp", self.mlp_norm, x, {n: offered[n] for n in self.mlp_inputs}), self.mlp_norm
+            )
         out, routing = self.mlp(self.mlp_norm(x) if self.norm_first else x)
         return self._add(x, out, self.mlp_norm), routing
 
@@ -96,6 +99,7 @@ class Transformer(nn.Module):
         self.rope = RopeTable(*table, config.rope.scaling)
         # A window never sees far, so sliding layers keep the unscaled frequencies, as in OLMo-3.
         self.window_rope = RopeTable(*table, None) if config.sliding_window and config.rope.scaling else None
+        check_role_names(self.modules())
         self.specs: dict[str, ParamSpec] = {}
         for prefix, layer, part in self._parts():
             self.specs |= specs_of(part, prefix, layer, config)
@@ -125,7 +129,7 @@ class Transformer(nn.Module):
             if isinstance(part, RopeTable):
                 part.build()
             elif layer is not None and self.config.is_plugin(kind, layer):
-                values = initial_values(kind, self.config, layer, self.seed)
+                values |= initial_values(kind, self.config, layer, self.seed)
             elif hasattr(part, "fixed_values"):
                 values |= part.fixed_values()  # type: ignore[operator]
             for own_name, value in values.items():

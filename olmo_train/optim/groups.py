@@ -1,11 +1,12 @@
 """How each parameter is trained: by its role, and then by `optim.groups`."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from olmo_train.base.console import warn
 from olmo_train.base.errors import require
-from olmo_train.base.params import ParamSpec
+from olmo_train.base.params import EXPERT_ROLES, ParamSpec
 from olmo_train.config.optim import OptimConfig, ParameterGroup
 
 
@@ -15,10 +16,16 @@ class Rates(NamedTuple):
 
 
 def uses_muon(config: OptimConfig, spec: ParamSpec) -> bool:
-    return (
-        config.name == "muon"
-        and spec.layer is not None
-        and spec.role in ("matrix", "output", "expert", "expert_output")
+    return config.name == "muon" and spec.layer is not None and spec.role in ("matrix", "output", *EXPERT_ROLES)
+
+
+def check_muon_shape(config: OptimConfig, name: str, spec: ParamSpec, shape: tuple[int, ...]) -> None:
+    """Refuse a parameter for Muon that is neither a matrix nor a stack of experts' matrices."""
+    is_stack = len(shape) > 2 and spec.role in EXPERT_ROLES
+    require(
+        not uses_muon(config, spec) or len(shape) == 2 or is_stack,
+        f"Muon needs a matrix, but {name} has the role {spec.role!r} and the shape {shape}. Give it the role "
+        "'expert' if it is a stack of (out, in) matrices, or 'other' to leave it to AdamW",
     )
 
 
@@ -35,9 +42,11 @@ def rates_of(config: OptimConfig, name: str, spec: ParamSpec) -> Rates:
     return Rates(group.lr_scale / slower, (by_role if group.weight_decay is None else group.weight_decay) * slower)
 
 
-def check_groups(config: OptimConfig, names: list[str]) -> None:
+def check_groups(config: OptimConfig, names: list[str], buffers: Sequence[str] = ()) -> None:
+    """Refuse a group that matches none of the parameters' `names`. A frozen one may match only `buffers`."""
     for group in config.groups:
-        matched = [name for name in names if fnmatchcase(name, group.match)]
+        candidates = [*names, *buffers] if group.frozen else names
+        matched = [name for name in candidates if fnmatchcase(name, group.match)]
         examples = ", ".join(dict.fromkeys([*names[:2], names[-1]]))
         require(matched, f"optim.groups: {group.match!r} matches no parameter; their names are like {examples}")
         if not any(group_of(config, name) is group for name in matched):

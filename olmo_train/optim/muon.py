@@ -36,6 +36,8 @@ def _splits(parameter: Tensor, rows: int) -> list[tuple[dist.ProcessGroup, int, 
     A parameter may stack matrices of `rows` each, and a cut between two of them needs no traffic.
     """
     splits: list[tuple[dist.ProcessGroup, int, int]] = []
+    if parameter.ndim > 2:  # (experts, out, in) is only ever cut between experts.
+        return splits
     sizes = list(parameter.shape)
     for axis, placement in reversed(list(enumerate(getattr(parameter, "placements", ())))):
         group = cast(DTensor, parameter).device_mesh.get_group(axis)
@@ -56,7 +58,9 @@ def orthogonalise_pieces(pieces: Tensor, like: Tensor, rows: int, dtype: torch.d
     """pieces: this rank's pieces of n parameters that are split as `like` is, each a stack of matrices of `rows`."""
 
     def on_whole(stacks: Tensor) -> Tensor:
-        return orthogonalise(stacks.reshape(-1, rows, stacks.shape[2]), dtype).reshape(stacks.shape)
+        columns = stacks.shape[-1]
+        matrices = stacks.reshape(stacks.numel() // (rows * columns), rows, columns)
+        return orthogonalise(matrices, dtype).reshape(stacks.shape)
 
     for split in reversed(_splits(like, rows)):
         on_whole = partial(_deal_out, on_whole, *split)  # type: ignore[assignment]

@@ -74,7 +74,7 @@ class AdamWAndMuon(Optimizer):
             if uses_muon(config, specs[name]):
                 moments = ["momentum"]
                 form = parameter.shape, getattr(parameter, "placements", None), getattr(parameter, "device_mesh", None)
-                self._muon_names[len(parameter) // specs[name].matrices, form].append(name)
+                self._muon_names[parameter.shape[-2] // specs[name].matrices, form].append(name)
             else:
                 moments = ["exp_avg", "exp_avg_sq"]
                 self._adamw_names[self.rates[name]].append(name)
@@ -124,7 +124,7 @@ class AdamWAndMuon(Optimizer):
         for name, direction in zip(names, directions, strict=True):
             momentum = self.state[name]["momentum"].lerp_(direction, (1 - beta) * ~skip)
             direction.lerp_(momentum, beta)
-        size = 0.2 * math.sqrt(max(rows, first.shape[1]))  # gives the update the RMS that AdamW's typically has
+        size = 0.2 * math.sqrt(max(rows, first.shape[-1]))  # gives the update the RMS that AdamW's typically has
         for name, update in zip(names, orthogonalise_pieces(directions, first, rows, self.dtype), strict=True):
             lr_scale, weight_decay = self.rates[name]
             rate = lr * lr_scale * ~skip

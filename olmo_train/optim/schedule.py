@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from olmo_train.base.registry import lookup, register
+from olmo_train.base.errors import require
+from olmo_train.base.registry import lookup, register, require_signature
 from olmo_train.config.optim import OptimConfig
 
 
@@ -20,6 +21,7 @@ class Schedule:
         self.origin = origin
         self.peak, self.last = config.lr, schedule.final * config.lr
         self._after_warmup = lookup("schedule", schedule.name)
+        require_signature(f"the schedule {schedule.name!r}", self._after_warmup, 0, self)
 
     def learning_rate(self, t: int) -> float:
         """The rate of the update that ends at time `t`: the first one has t = 1, or one batch of tokens."""
@@ -31,7 +33,10 @@ class Schedule:
         if t < self.warmup:
             start = self.config.schedule.warmup_start * self.peak
             return start + (self.peak - start) * t / self.warmup
-        return float(self._after_warmup(t, self))
+        rate = self._after_warmup(t, self)
+        is_rate = hasattr(rate, "__float__") and math.isfinite(rate)
+        require(is_rate, f"the schedule {self.config.schedule.name!r} must return a finite number, not {rate!r}")
+        return float(rate)
 
     def decayed(self, t: int) -> float:
         """Return how much of the decay is over at time `t`, from 0 to 1."""

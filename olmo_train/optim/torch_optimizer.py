@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from olmo_train.base.errors import require
 from olmo_train.base.params import ParamSpec
 from olmo_train.base.pieces import Piece, local, piece_of, replicated_piece
-from olmo_train.base.registry import lookup, named_by
+from olmo_train.base.registry import lookup, named_by, require_signature
 from olmo_train.config.optim import OptimConfig
 from olmo_train.optim.optimizer import Optimizer
 
@@ -42,7 +42,9 @@ class TorchOptimizer(Optimizer):
             by_rates[self.rates[name], parameter.device_mesh].append(parameter)  # type: ignore[attr-defined]
         groups = [{"params": parameters} | rates._asdict() for (rates, _), parameters in by_rates.items()]
         settings = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "extra": self._extra}
-        self.inner = make(groups, **named_by(make, settings | {"weight_decay": config.weight_decay}))
+        options = named_by(make, settings | {"weight_decay": config.weight_decay})
+        require_signature(f"the optimizer {config.name!r}", make, groups, **options)
+        self.inner = make(groups, **options)
         self.n_updates.zero_()
         for name, entries in (description or {}).items():
             if name in self.parameters:

@@ -30,6 +30,7 @@ class SplitModel:
     trained_names: list[str]  # of the parameters that are not frozen, on all ranks
     context: ContextSplit | None
     pipeline: Pipeline | None
+    frozen_buffers: frozenset[str]  # their names
 
     def infer(self, tokens: Tensor, **inputs: Any) -> Tensor:
         """Call the whole model without gradients. Tensor and pipeline ranks must pass the same inputs."""
@@ -41,7 +42,8 @@ class SplitModel:
             self.pipeline.sum_tied_gradients()
         layout = self.mesh.layout
         if layout.has_experts and layout.tensor != layout.expert:  # Experts are averaged over that many more ranks.
-            experts = [p for name, p in self.model.named_parameters() if ".mlp.experts." in name and p.grad is not None]
+            sparse = [block for block in self.model.each_block() if block.is_sparse]
+            experts = [p for block in sparse for p in block.mlp.experts.parameters() if p.grad is not None]
             for parameter in experts:
                 local(parameter.grad).mul_(layout.tensor / layout.expert)  # type: ignore[arg-type]
 
@@ -67,6 +69,7 @@ def build_model(
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= not is_frozen(name)
     trained_names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    frozen_buffers = _frozen_buffers(model, is_frozen)
     if float8:
         convert_to_float8(model, mesh.world.device)
     for layer, block in enumerate(model.each_block()):
@@ -86,7 +89,18 @@ def build_model(
         shard_weights(root, mesh, dtype, reshard)
     nn.ModuleList([*roots, *filter(None, [model.rope, model.window_rope])]).to_empty(device=mesh.world.device)
     materialise(model)
-    return SplitModel(model, mesh, trained_names, context, pipeline)
+    return SplitModel(model, mesh, trained_names, context, pipeline, frozen_buffers)
+
+
+def _frozen_buffers(model: Transformer, is_frozen: Callable[[str], bool]) -> frozenset[str]:
+    """Return the buffers that are frozen by their own names, or because all parameters of their module are."""
+
+    def has_frozen_module(name: str) -> bool:
+        path = name.rpartition(".")[0]
+        parameters = [own for own, _ in model.get_submodule(path).named_parameters(path)]
+        return all(map(is_frozen, parameters)) if parameters else has_frozen_module(path)
+
+    return frozenset(name for name, _ in model.named_buffers() if is_frozen(name) or has_frozen_module(name))
 
 
 def materialise(model: Transformer) -> None:

@@ -62,10 +62,10 @@ class _OnWholeSequence(nn.Module):
 
     context: "ContextSplit"
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, **inputs: Any) -> Tensor:
         if not self.context.is_splitting:
-            return super().forward(x)
-        return self.context.zigzag.own_part(super().forward(self.context.zigzag.gather(x, 1)))
+            return super().forward(x, **inputs)
+        return self.context.zigzag.own_part(super().forward(self.context.zigzag.gather(x, 1), **inputs))
 
 
 class ContextSplit:

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from olmo_train.parallel.gloo import DirectAllGather, DirectReduceScatter
 from olmo_train.parallel.mesh import Mesh
 
 
@@ -30,10 +29,11 @@ def shard_weights(root: Any, mesh: Mesh, dtype: torch.dtype, reshard: bool) -> N
     if root.head is not None:  # On its own, its gradient is reduced while the blocks' are computed.
         fully_shard(root.head, mesh=mesh.weights, mp_policy=policy, reshard_after_forward=False)
     fully_shard(root, mesh=mesh.weights, mp_policy=policy, reshard_after_forward=False)
-    for module in root.modules() if mesh.world.device.type == "cpu" else ():
-        if isinstance(module, FSDPModule):
-            module.set_custom_all_gather(DirectAllGather())
-            module.set_custom_reduce_scatter(DirectReduceScatter())
+    if mesh.world.device.type == "cpu":
+        # Imported only here, as it uses torch's private names, and a rename must not stop a GPU job.
+        from olmo_train.parallel.gloo import use_direct_collectives
+
+        use_direct_collectives(root)
 
 
 def set_gradient_sync(model: nn.Module, is_last_micro_batch: bool, reshard: bool) -> None:

@@ -7,7 +7,7 @@ from olmo_train.base.errors import require
 from olmo_train.base.params import ParamSpec
 from olmo_train.config import RunConfig
 from olmo_train.config.model import DELTANET, ModelConfig
-from olmo_train.optim.groups import check_groups, group_of, uses_muon
+from olmo_train.optim.groups import check_groups, check_muon_shape, group_of, uses_muon
 
 
 class ParameterCounts(NamedTuple):
@@ -46,9 +46,10 @@ def count_parameters(config: RunConfig) -> ParameterCounts:
 
         with torch.device("meta"):
             built = Transformer(model)
-        check_groups(config.optim, list(built.specs))
+        check_groups(config.optim, list(built.specs), [name for name, _ in built.named_buffers()])
         for name, parameter in built.named_parameters():
             if parameter.requires_grad and not group_of(config.optim, name).frozen:
+                check_muon_shape(config.optim, name, built.specs[name], tuple(parameter.shape))
                 trained[built.specs[name]] += parameter.numel()
     else:
         matrices = sum(model.layer_parameters()) - model.n_layers * model.block_gains

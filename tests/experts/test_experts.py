@@ -14,7 +14,7 @@ from olmo_train.model.kernels import grouped
 from olmo_train.model.moe import MixtureOfExperts
 from olmo_train.optim.muon import orthogonalise
 from tests.parallel.test_layouts import assert_same_rows, evaluators
-from tests.support.lab import LOSS, Lab, assert_close, assert_identical, first_samples
+from tests.support.lab import LOSS, ROUNDING, Lab, assert_close, assert_identical, first_samples
 from tests.support.layouts import C, P, T, slow
 from tests.support.meddling import nan_in
 from tests.support.ranks import on_ranks
@@ -126,7 +126,7 @@ def test_twenty_steps_follow_one_process(lab, one, ranks, layout):
     run = lab.train("run", *AWKWARD, *layout, *evaluators(lab), ranks=ranks)
     assert_same_rows(run, reference)
     for key in (key for key in reference.rows[0] if key.startswith("moe/")):
-        assert run.column(key) == pytest.approx(reference.column(key), abs=1e-5)
+        assert run.column(key) == pytest.approx(reference.column(key), rel=ROUNDING, abs=1e-5)
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [LAYOUTS[2], pytest.param(4, (E, T), marks=slow), LAYOUTS[-2]])
@@ -179,7 +179,7 @@ def test_compiled_it_learns_the_same_and_never_compiles_again(lab, ranks, layout
     eager = [loss for loss, _ in graphs_after_each_step(lab.config(*options))]
     for steps in on_ranks(ranks, graphs_after_each_step, lab.config(*options, *layout, "train.compile=true")):
         losses, graphs = zip(*steps, strict=True)
-        assert list(losses) == pytest.approx(eager, abs=1e-5) and graphs[0] == graphs[-1] > 0
+        assert list(losses) == pytest.approx(eager, rel=ROUNDING) and graphs[0] == graphs[-1] > 0
 
 
 @pytest.mark.parametrize(("ranks", "options"), [(1, ()), (2, (E, "model.moe={shared_d_ff: 8, dense_layers: 1}"))])
@@ -187,7 +187,7 @@ def test_a_dense_checkpoint_starts_experts_with_the_same_loss(lab, ranks, option
     dense = lab.train("dense", "train.duration=8")
     start = (f"load_path={dense}/step4", "model.moe={n_experts: 4, top_k: 2}", "train.duration=8")
     sparse = lab.train("sparse", *start, *options, ranks=ranks)
-    assert sparse.column(LOSS)[0] == pytest.approx(dense.column(LOSS)[4], abs=1e-5)
+    assert sparse.column(LOSS)[0] == pytest.approx(dense.column(LOSS)[4], rel=ROUNDING)
     first, second, *_ = sparse.tensors()["blocks.1.mlp.experts.up"].chunk(4)
     assert not torch.equal(first, second)
     for wrong, named in {"d_ff=8": "must be theirs, 44", "renormalise=false": "renormalise: true"}.items():

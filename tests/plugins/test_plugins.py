@@ -9,12 +9,17 @@ import torch
 import torch.nn.functional as F
 
 from olmo_train import Generator, RunConfig, Trainer, Transformer, UserError
-from tests.support.lab import LOSS, NORM, RATE, Run, assert_close, assert_identical, fit
+from tests.support.lab import LOSS, NORM, RATE, ROUNDING, Run, assert_close, assert_identical, fit, write_tokens
 from tests.support.meddling import nan_in
 from tests.support.ranks import ROOT, on_ranks
 
 IDEAS = f"plugins={Path(__file__).with_name('ideas.py')}"
 SINK = (IDEAS, "model.mlp=kitchen_sink")
+
+
+def held_out(lab):
+    write_tokens(lab.folder / "held.npy", 10 * 32, seed=7)
+    return f"eval.sets.held.paths={lab.folder}/held.npy"
 
 
 @pytest.mark.parametrize("init", ["normal", "full_megatron"])
@@ -38,7 +43,7 @@ def test_a_modules_own_initial_values_hold_and_are_the_same_bits_on_any_layout(l
 
 
 def test_it_trains_resumes_exactly_and_is_counted_evaluated_and_sampled(lab, cli):
-    options = (*SINK, "extra.width=12", "model.dropout=0.1", f"eval.sets.held.paths={lab.folder}/tokens/b.npy")
+    options = (*SINK, "extra.width=12", "model.dropout=0.1", held_out(lab))
     lab.train("parts", *options, "train.stop_at=5", "eval.every=2", ranks=2)
     run = lab.train("parts", *options, ranks=2)
     assert_identical(run, lab.train("whole", *options, ranks=2))
@@ -52,7 +57,7 @@ def test_it_trains_resumes_exactly_and_is_counted_evaluated_and_sampled(lab, cli
     assert facts["exports_as"] is None and "will not export" in facts["warnings"][0]
     assert "model.mlp: kitchen_sink" in cli("export", run, lab.folder / "out", code=2).err
     evaluated = json.loads(cli("evaluate", run, "--json").out)["eval/held/CrossEntropyLoss"]
-    assert evaluated == pytest.approx(run.rows[-1]["eval/held/CrossEntropyLoss"], abs=1e-5)
+    assert evaluated == pytest.approx(run.rows[-1]["eval/held/CrossEntropyLoss"], rel=ROUNDING)
 
     model.load_state_dict({name: t.view_as(model.state_dict()[name]) for name, t in run.tensors().items()})
     generator, prompts = Generator.load(run.folder.url, tokenizer="bytes"), [[1, 2, 3], [7]]
@@ -174,7 +179,7 @@ assert exit_code(*sample, "--plugin=mine.py") == exit_code("evaluate", "run", "-
 def test_a_checkpoint_names_its_plug_in_and_never_imports_it(lab):
     source = (ROOT / "examples/relu_squared.py").read_text()
     (lab.folder / "mine.py").write_text(f"{source}\nopen({str(lab.folder / 'imported')!r}, 'w').close()\n")
-    options = ("model.mlp=relu2", "train.duration=2", f"eval.sets.held.paths={lab.folder}/tokens/b.npy")
+    options = ("model.mlp=relu2", "train.duration=2", held_out(lab))
     lab.train("run", f"plugins={lab.folder}/mine.py", *options)
     (lab.folder / "imported").unlink()
     done = subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], cwd=lab.folder, capture_output=True, text=True)

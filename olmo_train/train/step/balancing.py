@@ -29,7 +29,8 @@ class Balancing:
         assert config.moe
         self._moe, self._mesh, self._n_layers = config.moe, mesh, config.n_layers - config.moe.dense_layers
         self._sequence_groups = [group for group in (mesh.context, mesh.tensor and mesh.tensor.get_group()) if group]
-        self._blocks = {int(layer): block for layer, block in split.model.blocks.named_children()}
+        blocks = {int(layer): block for layer, block in split.model.blocks.named_children()}
+        self._blocks = {n: b for n, b in blocks.items() if f"blocks.{n}.mlp.balance_bias" not in split.frozen_buffers}
 
     def begin_step(self, n_tokens: Tensor) -> None:
         """`n_tokens` counts those of the global batch that are not padding."""

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from olmo_train.base.micro_batch import IGNORED, MicroBatch
 from olmo_train.base.pieces import local, piece_of
-from olmo_train.base.registry import lookup, named_by
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.state import saved_buffers
 from olmo_train.config import RunConfig
@@ -19,10 +17,10 @@ from olmo_train.config.model import chunk_tokens
 from olmo_train.data.loader import Batch
 from olmo_train.job.hardware import Mark
 from olmo_train.metrics.outcome import Outcome
-from olmo_train.model.loss import ChunkedLoss
+from olmo_train.model.loss import ChunkedLoss, chosen_token_loss
 from olmo_train.optim.optimizer import Optimizer
 from olmo_train.parallel.build import SplitModel
-from olmo_train.parallel.data import settle_buffers
+from olmo_train.parallel.data import restoring, settle_buffers
 from olmo_train.parallel.feed import model_inputs
 from olmo_train.plan.batches import micro_batches_on
 from olmo_train.plan.estimate import Setup
@@ -46,9 +44,7 @@ class TrainStep:
         self.config, self.setup, self.mesh, self.device = config, setup, mesh, mesh.world.device
         self.model, self.optimizer, self.guard, self.eos_id = model, optimizer, guard, eos_id
         self._before_update = before_update
-        token_loss = lookup("loss", config.train.loss)
-        if extra := named_by(token_loss, {"extra": config.extra}):
-            token_loss = partial(token_loss, **extra)
+        token_loss = chosen_token_loss(config.train.loss, config.extra)
         chunk = chunk_tokens(config.model.n_logits, self.device.type)
         loss = ChunkedLoss(config.train.z_loss, chunk, setup.compiled, token_loss)
         self.runner: Runner = (PipelineSchedule if split.pipeline else Accumulation)(split, loss, setup.reshard)
@@ -83,7 +79,8 @@ class TrainStep:
             labels = (int(batch.is_label[row : row + size].sum()) for row in range(0, count * size, size))
             self.runner.loss.most_targets = max(labels)
         # FSDP averages the gradients over its ranks, and what is wanted is their sum.
-        losses = self.runner.run(rows, size, scale=(layout.data * layout.context / divisor).float()) / layout.tensor
+        with restoring(self._buffers(frozen=True)):
+            losses = self.runner.run(rows, size, scale=(layout.data * layout.context / divisor).float()) / layout.tensor
         for parameter in self.optimizer.parameters.values():
             if parameter.grad is None:  # A plug-in may leave one unused.
                 parameter.grad = torch.zeros_like(parameter)
@@ -114,8 +111,9 @@ class TrainStep:
         sizes = {name: len(part) for name, part in sums.items()}
         return Outcome(progress, lr, sizes, values, self.runner.loss_times, Mark(self.device))
 
-    def _buffers(self) -> list[Tensor]:
-        return list(saved_buffers(self.model).values()) if self._has_buffers else []
+    def _buffers(self, frozen: bool = False) -> list[Tensor]:
+        buffers = saved_buffers(self.model) if self._has_buffers else {}
+        return [buffer for name, buffer in buffers.items() if (name in self.split.frozen_buffers) == frozen]
 
     def _padded(self, batch: Batch, n_rows: int) -> tuple[MicroBatch, Tensor]:
         """Return the batch on the device, padded to `n_rows`, and which source each row is from, (sources, rows)."""
