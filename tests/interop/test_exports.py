@@ -15,7 +15,7 @@ from olmo_train.data.tokenizer import load_tokenizer
 from olmo_train.evaluation.tasks import ChoiceTask
 from olmo_train.inference.generator import load_model
 from olmo_train.interop.hf.weights import HfWeights
-from tests.support.lab import LOSS
+from tests.support.lab import LOSS, write_tokens
 
 PRE = "norm_position: pre, qk_norm: false"
 QWEN3 = "norm_position: pre, qk_norm_per_head: true"
@@ -193,7 +193,8 @@ def test_a_named_token_that_the_vocabulary_lacks_is_not_added_to_it(lab, cli):
 def test_the_model_card_gives_the_checkpoints_facts_and_no_path(lab, cli):
     sources = {"web": {"paths": f"{lab.folder}/tokens/a.npy", "weight": 3}}
     sources["s3://private/code"] = {"paths": f"{lab.folder}/tokens/b.npy", "weight": 1}
-    held_out = f"eval={{every: 4, sets: {{held: {{paths: {lab.folder}/tokens/b.npy}}}}}}"
+    write_tokens(lab.folder / "held.npy", 30 * 32, seed=7)
+    held_out = f"eval={{every: 4, sets: {{held: {{paths: {lab.folder}/held.npy}}}}}}"
     run = lab.train("run", "data.paths=[]", f"data.sources={json.dumps(sources)}", held_out, "checkpoint.keep=3")
     cli("export", f"{run}/step8", lab.folder / "hf")
     card, row = (file := lab.folder / "hf/README.md").read_text(), run.rows[7]

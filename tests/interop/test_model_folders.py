@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from olmo_train import UserError
@@ -198,3 +198,16 @@ def test_quantised_tensors_and_adapters_are_refused(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(UserError, match="adapter"):
         HfWeights(str(tmp_path))
+
+
+def test_a_remote_shard_that_disagrees_with_its_index_is_refused(tmp_path, s3):
+    theirs = saved_by_transformers(LLAMA, tmp_path / "unused")
+    theirs.save_pretrained(folder := tmp_path / "hf", max_shard_size="60KB")
+    for file in folder.iterdir():
+        locate(f"{s3.url}/{file.name}").write(file.read_bytes())
+    assert torch.equal(load_model(HfWeights(s3.url)).head.weight, theirs.lm_head.weight)
+
+    shard = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][HEAD]
+    locate(f"{s3.url}/{shard.name}").write(save(load_file(shard) | {"lm_head.bias": torch.ones(257)}))
+    with pytest.raises(UserError, match=r"disagree on lm_head\.bias"):
+        load_model(HfWeights(s3.url))
