@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> None:
     from olmo_train.checkpoint.state import Weights
     from olmo_train.data.tokenizer import load_tokenizer
     from olmo_train.interop.hf.export import export
-    from olmo_train.interop.hf.target import ExportTarget
+    from olmo_train.interop.hf.target import ExportTarget, RunFacts
     from olmo_train.interop.weights import use_weights
     from olmo_train.storage import locate
-    from olmo_train.tools.model_card import write_model_card
+    from olmo_train.tools.model_card import logged_losses, write_model_card
     from olmo_train.train.start.changes import saved_config
 
     is_writable = "://" not in args.folder or args.folder.lower().startswith(("s3://", "gs://"))
@@ -40,8 +40,12 @@ def run(args: argparse.Namespace) -> None:
 
     def write(weights: Weights) -> None:
         tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else weights.tokenizer()
-        config = saved_config(weights) if isinstance(weights, Checkpoint) else None
-        target = ExportTarget(folder, weights, config.load_path if config else None, args.overwrite)
+        facts = RunFacts()
+        if isinstance(weights, Checkpoint):
+            config = saved_config(weights)
+            facts = RunFacts(config.load_path if config else None, logged_losses(weights))
+
+        target = ExportTarget(folder, weights, facts, args.overwrite)
         export(weights, target, dtype, int(args.shard_gb * 1e9), tokenizer)
         write_model_card(weights, folder)
         show(f"Exported {weights.name} to {args.folder}")

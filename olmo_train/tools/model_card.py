@@ -1,8 +1,9 @@
 """The README.md of an export. It is meant to be published, so it names no path, URL, bucket or run."""
 
 import json
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -49,15 +50,26 @@ def _sources(checkpoint: Checkpoint) -> str:
     return _table(["data source", "files", "tokens in them", "share of the samples"], rows)
 
 
+def _logged_rows(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
+    """Yields the metrics of the checkpoint's run, if its run folder is there."""
+    if step_of_folder(checkpoint.folder.name) == checkpoint.manifest.progress.step:
+        with suppress(MissingError, DeniedError), (checkpoint.folder.parent / METRICS_FILE).open() as lines:
+            yield from parse_rows(lines)
+
+
+def logged_losses(checkpoint: Checkpoint) -> dict[int, float]:
+    """Returns the finite losses of the checkpoint's whole run, by step."""
+    losses = ((row["step"], row.get(_LOSS)) for row in _logged_rows(checkpoint))
+    return {step: loss for step, loss in losses if isinstance(loss, float) and math.isfinite(loss)}
+
+
 def _final_metrics(checkpoint: Checkpoint) -> dict[str, tuple[float, int]]:
-    """Returns the last loss and evaluations up to the checkpoint, each with its step, if its run folder is there."""
+    """Returns the last loss and evaluations up to the checkpoint, each with its step."""
     step = checkpoint.manifest.progress.step
     latest: dict[str, tuple[float, int]] = {}
-    if step_of_folder(checkpoint.folder.name) == step:
-        with suppress(MissingError, DeniedError), (checkpoint.folder.parent / METRICS_FILE).open() as lines:
-            for row in takewhile(lambda row: row["step"] <= step, parse_rows(lines)):
-                wanted = (key for key in row if key == _LOSS or key.startswith("eval/"))
-                latest |= {key: (row[key], row["step"]) for key in wanted if isinstance(row[key], int | float)}
+    for row in takewhile(lambda row: row["step"] <= step, _logged_rows(checkpoint)):
+        wanted = (key for key in row if key == _LOSS or key.startswith("eval/"))
+        latest |= {key: (row[key], row["step"]) for key in wanted if isinstance(row[key], int | float)}
     return latest
 
 

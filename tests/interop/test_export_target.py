@@ -11,7 +11,7 @@ from safetensors.torch import load, load_file, save_file
 
 from olmo_train.interop.hf import target
 from olmo_train.storage import locate
-from tests.support.lab import Lab, contents
+from tests.support.lab import LOSS, Lab, Run, contents
 
 SHARDED = "--shard-gb=6e-5"
 
@@ -66,7 +66,9 @@ def test_the_record_lists_each_files_digest_and_no_path(cli, run):
     record = json.loads(text := (out / "olmo_train_export.json").read_text())
     files = [file for file in out.iterdir() if file.name not in ("README.md", "olmo_train_export.json")]
     digests = {file.name: [hashlib.sha256(file.read_bytes()).hexdigest()] for file in files}
-    assert record == {"format": "olmo_train.export", "version": 1, "run": record["run"], "files": digests}
+    assert len(record.pop("run")) == 64
+    assert record.pop("last_loss") == [2, Run(run).column(LOSS)[1]]
+    assert record == {"format": "olmo_train.export", "version": 1, "files": digests}
     assert "/" not in text
 
 
@@ -91,6 +93,14 @@ def test_a_runs_load_path_is_kept_even_if_a_run_of_that_name_wrote_it(lab, cli):
     run = lab.train("run", "train.duration=1", f"load_path={base}")
     (link := lab.folder / "link").symlink_to(base)
     assert "this run's load_path" in cli("export", run, link, code=2).err
+
+
+def test_a_run_that_goes_on_is_the_same_run_and_one_trained_anew_is_not(lab, cli):
+    for step in (2, 3):
+        cli("export", lab.train("run", f"train.stop_at={step}", "checkpoint.keep=1"), lab.folder / "hf")
+    shutil.rmtree(lab.folder / "run")
+    anew = lab.train("run", "train.stop_at=3", "optim.lr=1e-3")
+    assert "no export of this run" in cli("export", anew, lab.folder / "hf", code=2).err
 
 
 class Killed(BaseException):

@@ -7,6 +7,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -34,13 +35,21 @@ _MODEL_FILE = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class RunFacts:
+    """What the run folder knows, if the weights come from one."""
+
+    load_path: str | None = None
+    losses: dict[int, float] = field(default_factory=dict)  # by step
+
+
 def _real_path(location: Location) -> str:
     return os.path.realpath(location.url) if isinstance(location, LocalLocation) else str(location).rstrip("/")
 
 
 def _sha256(file: Location) -> str:
     with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def _encode(content: dict[str, Any]) -> bytes:
@@ -108,12 +117,17 @@ class Staging:
 
 
 class ExportTarget:
-    def __init__(self, folder: Location, weights: Weights, load_path: str | None, overwrite: bool) -> None:
-        """Refuse a folder that the export of `weights` may not go to. `load_path` is where their run began."""
+    def __init__(self, folder: Location, weights: Weights, facts: RunFacts, overwrite: bool) -> None:
+        """Refuse a folder that the export of `weights` may not go to."""
         self.folder = folder
         self._run = _run_of(weights)
-        self._load_path = load_path
+        self._load_path = facts.load_path
+        self._losses = facts.losses
         self._overwrite = overwrite
+
+        # A run that was deleted and trained anew has the same folder, but not the same losses.
+        step = weights.manifest.progress.step if isinstance(weights, Checkpoint) else 0
+        self._last_loss = max((logged for logged in facts.losses.items() if logged[0] <= step), default=None)
 
         present = folder.children()
         is_source = _real_path(folder) == _real_path(locate(weights.name))
@@ -134,7 +148,9 @@ class ExportTarget:
         """Return the digests of the files that exports of this run wrote here."""
         with suppress(MissingError, ValueError, TypeError, KeyError):
             record = json.loads((self.folder / RECORD_FILE).read())
-            if (record["format"], record["version"], record["run"]) == (FORMAT, VERSION, self._run):
+            is_this_runs = (record["format"], record["version"], record["run"]) == (FORMAT, VERSION, self._run)
+            last_loss = record["last_loss"]
+            if is_this_runs and (last_loss is None or tuple(last_loss) in self._losses.items()):
                 return dict(record["files"])
         return {}
 
@@ -158,7 +174,7 @@ class ExportTarget:
         return recorded
 
     def _write_record(self, files: dict[str, list[str]]) -> None:
-        record = {"format": FORMAT, "version": VERSION, "run": self._run, "files": files}
+        record = {"format": FORMAT, "version": VERSION, "run": self._run, "last_loss": self._last_loss, "files": files}
         (self.folder / RECORD_FILE).write(_encode(record))
 
     @contextmanager
