@@ -84,7 +84,11 @@ class Preflight:
             self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
         if stream and stream.reader.has_chats:
             self._attempt(lambda: setup.check_packing(config, cluster.machine))
-        self._attempt(lambda: Callbacks(config))
+        # A model that is refused already would fail the trial for the same reason.
+        if config.uses_plugins and knows_model and self._attempt(lambda: count_parameters(config)):
+            self._try_plugins(packed=bool(stream and stream.reader.has_chats))
+        else:
+            self._attempt(lambda: Callbacks(config))
         if knows_model:
             self._will_it_export()
             self._attempt(self._plan_layouts if plan_layouts else self._set_up)
@@ -95,6 +99,12 @@ class Preflight:
         except UserError as error:
             self.problems += [str(error)] * (str(error) not in self.problems)
             return None
+
+    def _try_plugins(self, packed: bool) -> None:
+        from olmo_train.train.start.plugin_check import plugin_problems  # It loads torch, as a plug-in has.
+
+        found = plugin_problems(self.config, packed=packed)
+        self.problems += [problem for problem in found if problem not in self.problems]
 
     def _open_everything(self) -> Stream | None:
         # These load torch, which `--offline` has no need to wait for.
