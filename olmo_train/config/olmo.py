@@ -265,6 +265,8 @@ def translate(tree: dict[str, Any]) -> dict[str, Any]:
         "eval": _eval(top),
         "log": {"every": top.get("console_log_interval", int, 1), "wandb": log_to if wandb.values else None},
     }
+    if not keeps_progress:
+        native["load_data_position"] = False  # There, a new stage starts its data anew.
     if dropped := [key for section in opened for key in section.dropped()]:
         say(f"This is an OLMo config. Dropped, as they concern only OLMo's machinery: {', '.join(dropped)}")
     return merge(native, {key: tree[key] for key in _NATIVE_KEYS if key in tree})

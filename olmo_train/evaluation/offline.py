@@ -11,15 +11,16 @@ from olmo_train.base.registry import import_plugins, known_names
 from olmo_train.checkpoint.manifest import CONFIG_FILE
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.state import Weights
-from olmo_train.config import RunConfig, read_config
 from olmo_train.config.files import parse_saved_config, with_free_values_typed
 from olmo_train.config.loop import EvalConfig
 from olmo_train.config.schema import convert
+from olmo_train.config.variables import require_values
 from olmo_train.config.yaml_text import apply_override
 from olmo_train.data.inputs import find_tokenizer, masking_eos_id
 from olmo_train.data.tokenizer import with_extras_of
 from olmo_train.evaluation.evaluators import evaluate, open_evaluators
 from olmo_train.evaluation.scoring import Scorer
+from olmo_train.interop.configs import RunConfig, read_config
 from olmo_train.interop.weights import use_weights
 from olmo_train.job.hardware import survey
 from olmo_train.job.world import join_world
@@ -52,10 +53,7 @@ def _require_own_evaluators(tree: dict[str, Any], name: str) -> None:
             f"{name} has the evaluator {entry['name']!r} from a plug-in, and a checkpoint never imports one. "
             "If you trust that code, pass it with --plugin; or choose others with --data, --task or --config",
         )
-        require(
-            "${oc.env:" not in str(entry),
-            f"eval.evaluators.{label} reads the environment, which a checkpoint's config may not; give --config",
-        )
+        require_values(entry, f"eval.evaluators.{label}")
 
 
 def _config_for(

@@ -40,7 +40,8 @@ def test_bits_per_byte_counts_the_bytes_of_the_text(lab, cli):
     (lab.folder / "a.txt").write_text(text)
     cli("prepare", lab.folder / "a.txt", "--tokenizer=bpe", "--vocab-size=270", "--out", lab.folder / "bpe")
     paths = f"{lab.folder}/bpe/*.npy"
-    found = evaluations(lab.train("run", f"data.paths={paths}", f"eval.sets.a.paths={paths}", "model.vocab_size=270"))
+    run = lab.train("run", f"data.paths={paths}", "model.vocab_size=270")
+    found = json.loads(cli("evaluate", run, "--data", f"a={paths}", "--json").out)
     bytes_a_token = len(text.encode()) / len(np.fromfile(lab.folder / "bpe/part-00000-000.npy", np.uint16))
     bits_a_token = found["eval/a/CrossEntropyLoss"] / math.log(2)
     assert bytes_a_token > 2 and found["eval/a/BitsPerByte"] == pytest.approx(bits_a_token / bytes_a_token, rel=0.02)

@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from olmo_train import RunConfig, UserError
-from olmo_train.config import read_config
+from olmo_train.interop.configs import read_config
 from tests.support.lab import LOSS, NORM, RATE, Run, fit
 from tests.support.layouts import LAYOUTS
 from tests.support.ranks import ROOT, on_ranks

@@ -10,7 +10,7 @@ import yaml
 
 from olmo_train import RunConfig, Trainer, UserError
 from olmo_train.base.pieces import Piece
-from olmo_train.config import read_config
+from olmo_train.interop.configs import read_config
 from olmo_train.interop.olmo_core.dcp import DistributedCheckpoint
 from olmo_train.interop.weights import use_weights
 from olmo_train.storage import locate
@@ -89,7 +89,7 @@ def test_a_named_mix_is_read_from_the_checkpoints_list_and_a_stage_goes_on_where
     file.write_text(json.dumps(tree))
     began, goes_on = read_config(file), read_config(file, ["load_path=step5"])
     assert (began["load_path"], began["load_progress"], began["data"]["paths"]) == ("stage1", False, ["tokens.npy"])
-    assert RunConfig.from_dict(goes_on).load_progress
+    assert began["load_data_position"] is False and RunConfig.from_dict(goes_on).load_progress
     (file.parent / "data_paths.txt").unlink()
     with pytest.raises(UserError, match=r"dataset\.mix needs .*data_paths\.txt"):
         read_config(file)
@@ -168,8 +168,10 @@ def test_an_export_has_the_first_loss_in_transformers(tmp_path, cli):
         ("train_module.optim._CLASS_=LionConfig", "LionConfig"),
         ("train_module.optim.step_increment_bugfix=false", "step_increment_bugfix"),
         ("train_module.optim.group_overrides.0.opts.betas=[0,0]", "opts.betas"),
-        ("train_module.scheduler._CLASS_=HalfCosWithWarmup", "HalfCosWithWarmup"),
-        ("train_module.float8_config.enabled=true", "float8_config"),
+        ("train_module.scheduler._CLASS_=SequentialScheduler", "SequentialScheduler"),
+        ("train_module.float8_config.ao_recipe=rowwise", "float8_config.ao_recipe"),
+        ("train_module.float8_config.ao.cast_config_weight.scaling_type=disabled", "cast_config_weight"),
+        ("dataset.max_target_sequence_length=24", "a multiple of sequence_length"),
         ("trainer.callbacks.mine._CLASS_=my.Callback", "callbacks.mine"),
     ],
 )
@@ -181,3 +183,29 @@ def test_what_cannot_be_expressed_is_refused_by_name(recorded, override, named):
 def test_label_mask_paths_are_our_label_masks(recorded):
     config = config_of(recorded, "dataset.label_mask_paths=[a.npy]")
     assert (config.data.label_masks, config.train.loss_divisor) == (["a.npy"], "targets")
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        {"max_target_sequence_length": 32},
+        {"_CLASS_": "NumpyPackedFSLDatasetConfig", "source_group_size": 8, "long_doc_strategy": "truncate"},
+    ],
+)
+def test_a_dataset_whose_order_we_lack_trains_but_gives_no_position(recorded, dataset):
+    file, state_file = recorded / "step5/config.json", recorded / "step5/train/rank0.pt"
+    tree = json.loads(file.read_text())
+    tree["dataset"] |= dataset
+    file.write_text(json.dumps(tree))
+    state = torch.load(state_file, weights_only=False)
+    state["data_loader"]["max_target_sequence_length"] = dataset.get("max_target_sequence_length")
+    torch.save(state, state_file)
+
+    with pytest.raises(UserError, match="needs OLMo-core's own data loader"):
+        Trainer(config_of(recorded, "data.order=olmo", "data.seed=8"))
+    assert fit(config_of(recorded, "load_progress=false", "load_data_position=false", "train.stop_at=1"))["step"] == 1
+
+
+def test_float8_with_one_scale_a_tensor_is_ours(recorded):
+    given = "train_module.float8_config={enabled: %s, ao: {round_scales_to_power_of_2: true}}"
+    assert [config_of(recorded, given % enabled).train.float8 for enabled in ("true", "false")] == [True, False]

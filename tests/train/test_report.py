@@ -11,7 +11,7 @@ import pytest
 
 from olmo_train.tools.report import read_run, thin
 from olmo_train.tools.report.scaling import fit_scaling_law, frontier, interval
-from tests.support.lab import LOSS, NORM
+from tests.support.lab import LOSS, NORM, write_tokens
 from tests.support.meddling import nan_in
 
 NAME = '<script>document.title="ran"</script> $x_1$ &amp;'
@@ -25,7 +25,8 @@ def charts(page):
 
 
 def test_a_report_of_two_runs_opens_in_a_browser(lab, cli, s3, tmp_path):
-    options = (f"run_name='{NAME}'", f"eval.sets.held.paths={lab.folder}/tokens/b.npy", "eval.every=4")
+    write_tokens(lab.folder / "held.npy", 30 * 32, seed=7)
+    options = (f"run_name='{NAME}'", f"eval.sets.held.paths={lab.folder}/held.npy", "eval.every=4")
     lab.train("a", *options, "train.stop_at=2")
     first = lab.train("a", *options, meddle=nan_in(3, 6, 7, 8))
     second = lab.train(f"{s3.url}/b", "optim.lr=1e-3", "train.stop_at=7")

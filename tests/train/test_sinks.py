@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import subprocess
@@ -7,8 +8,9 @@ import time
 from functools import partial
 
 import pytest
-import wandb
+from werkzeug.wrappers import Response
 
+import wandb
 from olmo_train.metrics import monitor, sinks, wandb_files
 from tests.support.lab import LOSS, assert_identical
 from tests.support.meddling import nan_in
@@ -121,3 +123,40 @@ def test_tensorboard_gets_the_same_metrics_and_layer_norms_add_up(lab):
     squares = [value**2 for key, value in last.items() if key.startswith("grad_norm/")]
     assert sum(squares) ** 0.5 == pytest.approx(last["optim/total_grad_norm"])
     assert last["weight_norm/head.weight"] == pytest.approx(run.tensors(12)["head.weight"].norm().item(), rel=0.02)
+
+
+@pytest.mark.ci_only
+def test_syncing_a_resumed_offline_run_appends_to_its_history(lab, serve):
+    history = []  # W&B's server keeps lines, and an upload says from which line on it writes.
+
+    def respond(request):
+        body = request.get_data()
+        body = gzip.decompress(body) if request.content_encoding == "gzip" else body
+        if request.path.endswith("/file_stream"):
+            if upload := (json.loads(body).get("files") or {}).get("wandb-history.jsonl"):
+                history[upload["offset"] :] = upload["content"]
+            return Response("{}")
+
+        project = {"name": "test", "entity": {"name": "team"}}
+        run = {"id": "1", "name": "run", "displayName": "run", "project": project, "historyLineCount": len(history)}
+        status = {"historyTail": json.dumps(history[-1:]), "eventsTail": "[]", "summaryMetrics": "{}", "config": "{}"}
+        status |= {"eventsLineCount": 0, "logLineCount": 0, "wandbConfig": '{"t": 1}'}
+        data = {
+            "viewer": {"id": "1", "entity": "team"},
+            "model": project | {"bucket": run | status if history else None},
+            "upsertBucket": {"bucket": run},
+            "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []},
+        }
+        return Response(json.dumps({"data": data}), mimetype="application/json")
+
+    options = ("log.wandb={project: test, entity: team}",)
+    lab.train("run", *options, "train.stop_at=5")
+    time.sleep(1)  # The parts' folders are named by the second.
+    lab.train("run", *options)
+
+    environment = os.environ | {"WANDB_BASE_URL": serve(respond).url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": "online"}
+    environment |= {name: str(lab.folder) for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR")}
+    parts = sorted(lab.folder.glob("run/wandb/offline-run-*"))
+    for part in parts:
+        subprocess.run([sys.executable, "-m", "wandb", "sync", part], env=environment, check=True, timeout=120)
+    assert len(parts) == 2 and [json.loads(line)["step"] for line in history] == list(range(1, 13))

@@ -10,6 +10,7 @@ from olmo_train.config.olmo_core.section import Section
 
 _SCHEDULES = {
     "CosWithWarmup": "cosine",
+    "HalfCosWithWarmup": "half_cosine",
     "LinearWithWarmup": "linear",
     "WSD": "wsd",
     "ConstantWithWarmup": "constant",
@@ -24,7 +25,7 @@ def _schedule(scheduler: Section | None, lr: float, totals: dict[str, int]) -> d
     unit = scheduler.choice("units", "steps", {"steps": "steps", "tokens": "tokens"}) if scheduler else "steps"
     if name == "flat" or not scheduler:
         return {"name": "constant", "warmup": 0}
-    length = scheduler.get("t_max", int) if name in ("cosine", "linear") else None
+    length = scheduler.get("t_max", int) if name in ("cosine", "half_cosine", "linear") else None
 
     def span(amount: int) -> int | str:
         return f"{amount}T" if unit == "tokens" else amount
@@ -50,6 +51,12 @@ def _schedule(scheduler: Section | None, lr: float, totals: dict[str, int]) -> d
     elif name != "constant":
         schedule |= {"final": scheduler.get("alpha_f", float, 0.1), "length": length and span(length)}
     return schedule
+
+
+def _from_midpoint(lr: float, schedule: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    """Return a half cosine's highest rate, and its schedule relative to that. Their `lr` is the whole cosine's peak."""
+    share = (1 + schedule["final"]) / 2
+    return lr * share, schedule | {key: schedule[key] / share for key in ("warmup_start", "final")}
 
 
 def _groups(rules: list[tuple[list[str], dict[str, Any]]], model: dict[str, Any]) -> list[dict[str, Any]]:
@@ -92,6 +99,8 @@ def read_optim(module: Section, model: dict[str, Any], frozen: list[str], totals
             del given["lr_scale"]
         options.require(not (has_floor and "lr_scale" in given), "has an lr, which would scale the scheduler's minimum")
         rules.append((group.needed("params", list[str]), {k: v for k, v in given.items() if v is not None}))
+    if schedule["name"] == "half_cosine":
+        lr, schedule = _from_midpoint(lr, schedule)
     return {
         "lr": lr,
         "betas": optim.get("betas", list[float], [0.9, 0.999]),

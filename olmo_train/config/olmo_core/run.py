@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from olmo_train.base.console import say
+from olmo_train.base.console import say, warn
 from olmo_train.base.errors import require
 from olmo_train.config.foreign import NATIVE_SECTIONS
 from olmo_train.config.olmo_core.model import read_model
@@ -13,6 +13,8 @@ from olmo_train.storage import Location
 
 _NATIVE_KEYS = (*NATIVE_SECTIONS, "data", "run_name", "seed", "save_folder", "plugins", "extra", "callbacks")
 _CHANGE_THE_RUN = ("BatchSizeSchedulerCallback", "SequenceLengthSchedulerCallback")
+# The datasets that are translated, each with whether its samples are packed documents.
+PACKS_DOCUMENTS = {"NumpyFSLDatasetConfig": False, "NumpyDatasetConfig": False, "NumpyPackedFSLDatasetConfig": True}
 _PRECISIONS = {None: "fp32", "float32": "fp32", "bfloat16": "bf16"}
 
 
@@ -31,14 +33,36 @@ def with_native_top(tree: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in known.items() if value is not None} | tree
 
 
+def _order(dataset: Section, seq_len: int, data_seed: int) -> dict[str, Any]:
+    """Return the keys that give OLMo-core's order of samples or, where we have no such order, our own."""
+    is_packed = dataset.of_class(PACKS_DOCUMENTS, default="NumpyDatasetConfig")
+    dataset.choice("name", "fsl", {"fsl": None})  # Earlier versions have one class for all kinds.
+    chunk_tokens = dataset.get("max_target_sequence_length", int, seq_len)
+    is_whole = chunk_tokens > 0 and chunk_tokens % seq_len == 0
+    dataset.require(is_whole, "needs a max_target_sequence_length that is a multiple of sequence_length")
+
+    if is_packed:
+        dataset.machinery += ["source_group_size", "long_doc_strategy", "use_array_if_local"]
+        warn(
+            "OLMo-core packs whole documents into padded samples. olmo_train cuts the files every "
+            f"{seq_len:,} tokens instead, so a document may span samples, and none is truncated"
+        )
+    elif chunk_tokens != seq_len:
+        say(f"OLMo-core shuffles stretches of {chunk_tokens:,} tokens; olmo_train shuffles the single samples in them")
+    else:
+        return {"order": "olmo", "seed": data_seed + 1}  # Its shuffle is OLMo's, but its epochs count from 1.
+    return {"order": "keyed", "seed": data_seed}
+
+
 def _data(top: Section, loader: Section, beside: Location, paths_given: bool) -> dict[str, Any]:
     dataset = top.section("dataset")
-    dataset.of_class(dict.fromkeys(["NumpyFSLDatasetConfig", "NumpyDatasetConfig"]), default="NumpyDatasetConfig")
-    dataset.choice("name", "fsl", {"fsl": None})  # Earlier versions have one class for all kinds.
+    dataset.of_class(PACKS_DOCUMENTS, default="NumpyDatasetConfig")
     dataset.refuse("source_mixture_config")
-    seq_len, paths = dataset.needed("sequence_length", int), dataset.get("paths", list[str], [])
+    seq_len = dataset.needed("sequence_length", int)
     dataset.require(seq_len > 0, "needs a sequence_length above 0")
-    dataset.only("max_target_sequence_length", seq_len)
+    order = _order(dataset, seq_len, loader.needed("seed", int))
+
+    paths = dataset.get("paths", list[str], [])
     by_rule = [key for key in ("mix", "source_permutation_seed") if dataset.raw(key) is not None]
     listed = beside / "data_paths.txt"
     if (dataset.get("expand_glob", bool, False) or by_rule) and not paths_given:
@@ -46,11 +70,14 @@ def _data(top: Section, loader: Section, beside: Location, paths_given: bool) ->
             paths = [line.strip() for line in listed.read_text(MAX_BYTES).splitlines() if line.strip()]
         else:
             require(not by_rule, f"dataset.{''.join(by_rule[:1])} needs the checkpoint's {listed}, or else data.paths")
+
     masks = dataset.get("label_mask_paths", list[str]) or []
     is_shuffled = "source_permutation_seed" in by_rule  # The list of paths then has an order that the masks lack.
     dataset.require(not (masks and is_shuffled), "has label_mask_paths with source_permutation_seed; set one to null")
-    tokenizer, rule = dataset.section("tokenizer"), None
+
+    tokenizer = dataset.section("tokenizer")
     narrowest = next(f"uint{bits}" for bits in (8, 16, 32, 64) if tokenizer.needed("vocab_size", int) <= 1 << bits)
+    rule = None
     if given := dataset.optional("instance_filter_config"):
         defaults = {"min_period": 1, "max_period": 13, "max_count": 32}
         rule = {key: given.get(f"repetition_{key}", int, default) for key, default in defaults.items()}
@@ -63,8 +90,7 @@ def _data(top: Section, loader: Section, beside: Location, paths_given: bool) ->
         "eos_token_id": tokenizer.get("eos_token_id", int),
         "document_masking": dataset.get("generate_doc_lengths", bool, False),
         "repetition_filter": rule,
-        "order": "olmo",
-        "seed": loader.needed("seed", int) + 1,  # Its shuffle is OLMo's, but its epochs count from 1.
+        **order,
     }
 
 
@@ -103,14 +129,27 @@ def _callbacks(trainer: Section) -> dict[str, Any]:
     return {"checkpoint": checkpoint, "log": log}
 
 
+def _uses_float8(module: Section) -> bool:
+    """Return whether float8 is on. Ours has one scale a tensor, in all of the blocks, as OLMo-core's default has."""
+    float8 = module.optional("float8_config", "float8")
+    if float8 is None:
+        return False
+    if not float8.get("enabled", bool, True):
+        float8.machinery += float8.values
+        return False
+    float8.refuse("ao_recipe", "ao_mx", "modules_to_ignore")
+    float8.section("ao", "float8.ao")  # Any key of it but the machinery is refused.
+    return True
+
+
 def _train(module: Section, trainer: Section, batch_tokens: int, seq_len: int) -> dict[str, Any]:
     trainer.refuse("steps_to_skip")
     module.refuse("load_key_mapping")
-    float8 = Section(module.raw("float8_config"), "train_module.float8_config.", [])
-    float8.require(not (float8.values and float8.get("enabled", bool, True)), "is not translated; set it to null")
-    stop = trainer.optional("hard_stop")
-    stop_at = stop and _duration(stop, batch_tokens)[1].get("steps")
-    require(not stop or stop_at is not None, "trainer.hard_stop must be in steps or tokens")
+    stop_at = None
+    if stop := trainer.optional("hard_stop"):
+        span, totals = _duration(stop, batch_tokens)
+        stop_at = totals.get("steps", span)
+
     sharding = Section(module.raw("dp_config"), "train_module.dp_config.", [])
     precisions = [
         sharding.choice("param_dtype", None, _PRECISIONS),
@@ -123,6 +162,7 @@ def _train(module: Section, trainer: Section, batch_tokens: int, seq_len: int) -
         "precision": "bf16" if "bf16" in precisions else "fp32",
         "activation_checkpointing": "auto" if module.raw("ac_config") is None else True,
         "z_loss": module.get("z_loss_multiplier", float, 0.0),
+        "float8": _uses_float8(module),
     }
     strategy = sharding.choice("name", "fsdp", {name: name for name in ("fsdp", "hsdp", "ddp")})
     return {"train": train, "parallel": {"strategy": strategy}}
@@ -143,6 +183,8 @@ def translate(tree: dict[str, Any], beside: Location) -> dict[str, Any]:
         "load_progress": trainer.get("load_trainer_state", bool, True),
         "load_optimizer": trainer.get("load_optim_state", bool, True),
     }
+    if not start["load_progress"]:
+        start["load_data_position"] = False  # There, a new stage starts its data anew.
     # How this run began does not say how to go on from a checkpoint that an override names.
     native: dict[str, Any] = {} if "load_path" in ours else start
     if model.raw("init_method") and not (native | ours)["load_path"]:

@@ -24,6 +24,8 @@ class Section(ForeignSection):
             ignore_fingerprint_mismatch""",
         "train_module.": """compile_model pp_config tp_config cp_config ep_config state_dict_save_opts
             state_dict_load_opts label_ignore_index""",
+        "float8.ao": """enable_fsdp_float8_all_gather pad_inner_dim emulate force_recompute_fp8_weight_in_bwd
+            round_scales_to_power_of_2""",
         "train_module.optim.": "compile fixed_fields foreach fused dtype",
         "train_module.scheduler.": "lr_field initial_lr_field",
         "trainer.": """work_dir load_strategy checkpointer device save_overwrite cancel_check_interval async_bookkeeping

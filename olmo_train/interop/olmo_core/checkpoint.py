@@ -14,6 +14,7 @@ from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.olmo_core.model import olmo_core_name, translate_model
+from olmo_train.config.olmo_core.run import PACKS_DOCUMENTS
 from olmo_train.config.schema import convert
 from olmo_train.config.yaml_text import MAX_BYTES
 from olmo_train.data.stream import Stream
@@ -41,6 +42,9 @@ class OlmoCoreCheckpoint(Weights):
         require(file.exists(), f"{file} is missing: OLMo-core's checkpoint says nothing of its model without it")
         with reading(str(file)):
             config = dict(json.loads(file.read_text(MAX_BYTES)))
+            dataset = str((config.get("dataset") or {}).get("_CLASS_", ""))
+        # Its loader's state calls packed samples "fsl" too.
+        self._packs_documents = PACKS_DOCUMENTS.get(dataset.rpartition(".")[2], False)
         self.model = convert(ModelConfig, translate_model(config if "model" in config else {"model": config}), "model")
 
     @cached_property
@@ -69,7 +73,8 @@ class OlmoCoreCheckpoint(Weights):
             if not step:
                 return Progress(), ""
             seq_len = loader.get("sequence_length")
-            if loader.get("dataset_type") != "fsl" or loader.get("max_target_sequence_length") not in (None, seq_len):
+            shuffles_samples = loader.get("max_target_sequence_length") in (None, seq_len)
+            if loader.get("dataset_type") != "fsl" or self._packs_documents or not shuffles_samples:
                 return Progress(), "OLMo-core's own data loader"
             # Its epochs count from 1, and each is shuffled as OLMo would with the seed plus the epoch.
             position = (saved["epoch"] - 1) * stream.epoch_size + loader["tokens_processed"] // seq_len
