@@ -74,7 +74,7 @@ def _lines(facts: dict[str, Any], args: argparse.Namespace) -> list[tuple[str, s
 
 
 def run(args: argparse.Namespace) -> None:
-    from olmo_train.config import read_config
+    from olmo_train.interop.configs import read_config
     from olmo_train.tools.preflight import Cluster, Preflight
 
     require(min(args.devices, args.devices_per_node) > 0 and 0 < args.mfu <= 1, "--devices or --mfu is out of range")

@@ -26,7 +26,8 @@ def _without_defaults(section: Any, plain: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from olmo_train.config import RunConfig, dump_yaml
+    from olmo_train.config import dump_yaml
+    from olmo_train.interop.configs import RunConfig
 
     config = RunConfig.load(args.config, args.overrides)
     short: dict[str, Any] = {"run_name": config.run_name} | _without_defaults(config, config.to_dict())

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 from olmo_train.base.errors import UserError, require
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.run_folder import probe_folder
-from olmo_train.config import RunConfig
-from olmo_train.config.run import model_comes_from_load_path
 from olmo_train.config.spans import parse_span
 from olmo_train.data.files.tokens import expand, open_token_file
 from olmo_train.data.stream import Stream
 from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.interop.configs import RunConfig, model_comes_from_load_path
 from olmo_train.interop.hf.engines import engine_faults, exported_family
 from olmo_train.job.cards import CARDS, Machine
 from olmo_train.plan import estimate, setup
