@@ -8,9 +8,9 @@ import time
 from functools import partial
 
 import pytest
+import wandb
 from werkzeug.wrappers import Response
 
-import wandb
 from olmo_train.metrics import monitor, sinks, wandb_files
 from tests.support.lab import LOSS, assert_identical
 from tests.support.meddling import nan_in
@@ -158,5 +158,6 @@ def test_syncing_a_resumed_offline_run_appends_to_its_history(lab, serve):
     environment |= {name: str(lab.folder) for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR")}
     parts = sorted(lab.folder.glob("run/wandb/offline-run-*"))
     for part in parts:
-        subprocess.run([sys.executable, "-m", "wandb", "sync", part], env=environment, check=True, timeout=120)
+        command = [sys.executable, "-m", "wandb", "sync", part]
+        subprocess.run(command, env=environment, cwd=lab.folder, check=True, timeout=120)
     assert len(parts) == 2 and [json.loads(line)["step"] for line in history] == list(range(1, 13))
