@@ -26,9 +26,10 @@ def standard_library() -> list[str]:
 
 def run(args: argparse.Namespace) -> None:
     load_torch()
-    from olmo_train import Generator, RunConfig, Trainer
+    from olmo_train import Generator, Trainer
     from olmo_train.config import shipped_configs
     from olmo_train.data.prepare import PrepareOptions, prepare
+    from olmo_train.interop.configs import RunConfig
     from olmo_train.metrics.history import METRICS_FILE, parse_rows
     from olmo_train.tools.report import read_run, render
 
@@ -39,7 +40,9 @@ def run(args: argparse.Namespace) -> None:
     config.eval.sets["validation"].paths = [f"{tokens}/validation/*.npy"]
 
     files = standard_library()
-    options = PrepareOptions("bpe", vocab_size=config.model.vocab_size, validation=0.02, overwrite=True)
+    options = PrepareOptions(
+        "bpe", vocab_size=config.model.vocab_size, validation=0.02, overwrite=True, special_tokens=False
+    )
     totals = prepare(files, str(out / "tokens"), options)
     print(f"Prepared {len(files)} files of the Python standard library: {totals['train_tokens']:,} tokens", flush=True)
     with as_one_job():

@@ -6,6 +6,7 @@ import sys
 from olmo_train.base.errors import UserError, escape_controls, require
 from olmo_train.cli import add_checkpoint, whole_number
 from olmo_train.cli.export import DTYPES
+from olmo_train.cli.prepare import add_template_variables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", metavar="TEXT", required=True)
     add("--chat", action="store_true", help="treat the prompt as a user's message, and stop at the end of the answer")
+    add_template_variables(parser)
     add("--max-new-tokens", metavar="N", type=whole_number, help="default 128, or what the context has room for")
     add("--temperature", metavar="T", type=float, default=1.0, help="0 is greedy (default 1)")
     add("--top-k", metavar="K", type=whole_number, help="sample from the K likeliest tokens")
@@ -38,8 +40,9 @@ def run(args: argparse.Namespace) -> None:
     generator = Generator.load(
         args.checkpoint, tokenizer=args.tokenizer, device=args.device, dtype=dtype, compile=args.compile
     )
-    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
-    for _, text in generator.stream([args.prompt], args.max_new_tokens, chat=args.chat, **sampling):
+    names = ("chat", "chat_template_kwargs", "temperature", "top_k", "top_p", "seed")
+    options = {name: getattr(args, name) for name in names}
+    for _, text in generator.stream([args.prompt], args.max_new_tokens, **options):
         sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)  # A file gets the exact text.
         sys.stdout.flush()
     print()

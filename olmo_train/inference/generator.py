@@ -71,24 +71,32 @@ class Generator:
         return use_weights(os.fspath(checkpoint), build)
 
     def generate(self, prompts: Sequence[str], max_new_tokens: int | None = None, **sampling: Any) -> list[str]:
-        """The continuations, without the prompts. Takes `chat`, and the options of `stream_tokens`."""
+        """Returns the continuations, without the prompts. Takes the options of `stream` and `stream_tokens`."""
         texts = [""] * len(prompts)
         for row, text in self.stream(prompts, max_new_tokens, **sampling):
             texts[row] += text
         return texts
 
     def stream(
-        self, prompts: Sequence[str], max_new_tokens: int | None = None, *, chat: bool = False, **sampling: Any
+        self,
+        prompts: Sequence[str],
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **sampling: Any,
     ) -> Iterator[tuple[int, str]]:
         """Yields (which prompt, more text), never splitting a character.
 
-        With `chat`, each prompt is a user's message, and the text is the assistant's answer.
+        With `chat`, each prompt is a user's message, and the text is the assistant's answer. `chat_template_kwargs`
+        sets the template's variables.
         """
         require(not isinstance(prompts, str), "pass a list of prompts, not one string")
+        require(chat or not chat_template_kwargs, "--chat-template-kwargs needs --chat")
         if chat:
             require(self.tokenizer.extras.chat_template, "this model has no chat template; `prepare --chat` gives one")
             template = ChatTemplate(self.tokenizer)
-            encoded = [template.encode_prompt(prompt) for prompt in prompts]
+            encoded = [template.encode_prompt(prompt, chat_template_kwargs or {}) for prompt in prompts]
             sampling["also_stop_at"] = set(template.turn_ends.values())
         else:
             encoded = [self.tokenizer.encode_prompt(prompt, self._with_template) for prompt in prompts]

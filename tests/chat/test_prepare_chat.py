@@ -3,7 +3,6 @@
 import csv
 import json
 import random
-from itertools import groupby
 
 import pyarrow
 import pyarrow.parquet
@@ -15,7 +14,15 @@ from transformers import AutoTokenizer
 from olmo_train.data.prepare import command
 from olmo_train.data.tokenizer import load_tokenizer, train_bpe
 from olmo_train.storage import locate
-from tests.support.chats import CHATML, examples_in, messages, short_chats, write_chat_tokenizer, write_records
+from tests.support.chats import (
+    CHATML,
+    answers_in,
+    examples_in,
+    messages,
+    short_chats,
+    write_chat_tokenizer,
+    write_records,
+)
 from tests.support.lab import contents
 
 LOOP = "{% for m in messages %}"
@@ -30,7 +37,7 @@ TEMPLATES = {
     ),
     "no generation prompt": (
         LOOP + "{{ m.role }}:\n{{ m.content }}{{ eos_token }}\n{% endfor %}",
-        lambda text, last: f"{text}<|endoftext|>",
+        lambda text, last: f"assistant:\n{text}<|endoftext|>",
     ),
     "another last token": (
         CHATML.replace("<|im_end|>", "{{ eos_token if loop.last else '<|im_end|>' }}"),
@@ -58,12 +65,6 @@ def run(cli, tmp_path):
     return run
 
 
-def answers_in(folder):
-    decode = load_tokenizer(str(folder)).decode
-    runs = (groupby(zip(*example, strict=True), lambda pair: pair[1]) for example in examples_in(folder))
-    return [[decode([token for token, _ in run]) for counts, run in one if counts] for one in runs]
-
-
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_tokens_are_transformers_and_the_answers_alone_count(run, tmp_path, name):
     chance, (template, spell) = random.Random(name), TEMPLATES[name]
@@ -77,17 +78,24 @@ def test_the_tokens_are_transformers_and_the_answers_alone_count(run, tmp_path, 
     assert answers_in(tmp_path / "out") == [[spell(m["content"], m is chat[-1]) for m in chat[1::2]] for chat in chats]
 
 
-def test_a_token_that_joins_the_header_to_the_answer_counts(cli, tmp_path):
-    engine = tokenizers.Tokenizer.from_str(train_bpe(["AI: yes  \n"] * 9, 300).text)
+@pytest.mark.parametrize("header", ["AI: ", "AI:\n\n"])
+def test_an_example_begins_with_the_tokens_of_its_prompt_although_they_would_merge_with_the_answer(
+    cli, tmp_path, header
+):
+    engine = tokenizers.Tokenizer.from_str(train_bpe(["AI: yes  \n", "AI:\n\n"] * 9, 300).text)
     engine.post_processor = processors.ByteLevel(trim_offsets=True)
     engine.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "t.jinja").write_bytes(
-        b"\xef\xbb\xbf" + LOOP.encode() + b"\r\nAI: {{ m.content }}{{ eos_token }}{% endfor %}"
-    )
+    header_text = "{{ " + repr(header) + " }}"
+    template = f"\ufeff{LOOP}\r\n{header_text}" + "{{ m.content }}{{ eos_token }}{% endfor %}"
+    template += "{% if add_generation_prompt %}" + header_text + "{% endif %}"
+    (tmp_path / "t.jinja").write_bytes(template.encode())
     file = write_records(tmp_path / "a.jsonl", [{"prompt": "yes", "completion": "yes  "}])
     options = ("--tokenizer", tmp_path, "--chat-template", tmp_path / "t.jinja", "--out", tmp_path / "out")
     cli("prepare", file, "--chat", *options)
-    assert answers_in(tmp_path / "out") == [[" yes  <|endoftext|>"]]
+
+    [(tokens, mask)] = examples_in(tmp_path / "out")
+    assert tokens[~mask].tolist() == engine.encode(f"{header}yes<|endoftext|>{header}").ids
+    assert answers_in(tmp_path / "out") == [["yes  <|endoftext|>"]]
 
 
 def test_tool_calls_and_reasoning_count_and_a_weight_of_0_does_not(run, tmp_path):
@@ -102,12 +110,18 @@ def test_tool_calls_and_reasoning_count_and_a_weight_of_0_does_not(run, tmp_path
     assert examples_in(tmp_path / "out")[0][0].tolist() == theirs.apply_chat_template(chat, tools, return_dict=False)
 
 
-def test_a_template_that_drops_earlier_reasoning_is_refused_only_where_it_does(run, tmp_path):
+def test_an_answer_that_the_template_rewrites_later_gets_an_example_of_its_own(run, tmp_path):
     records = [{"messages": messages("a", "b", "c", "x</think>d")}, {"messages": messages("a", "x</think>b", "c", "d")}]
-    refusal = run(records, template=DROPS_REASONING, code=2).err
-    assert "a.jsonl, line 2: the chat template spells its message 2 differently" in refusal
-    assert "Skipped 1 bad" in run(records, "--skip-bad-records", template=DROPS_REASONING).out
-    assert answers_in(tmp_path / "out") == [["b<|im_end|>", "x</think>d<|im_end|>"]]
+    assert "They make 3 examples" in run(records, template=DROPS_REASONING).out
+    expected = [["b<|im_end|>", "x</think>d<|im_end|>"], ["x</think>b<|im_end|>"], ["d<|im_end|>"]]
+    assert answers_in(tmp_path / "out") == expected
+
+
+def test_the_examples_of_one_conversation_are_in_one_split(run, tmp_path):
+    records = [{"messages": messages("a", f"x</think>{n}", "c", str(n))} for n in range(20)]
+    run(records, "--validation=0.5", template=DROPS_REASONING)
+    held_out = [answer for [answer] in answers_in(tmp_path / "out/validation")]
+    assert held_out[::2] == [f"x</think>{answer}" for answer in held_out[1::2]]
 
 
 PAIRS = [("Hé", 'Yes, "sir"\n'), ("2+2?", "4")]
@@ -120,6 +134,9 @@ FORMS = {
     "parts.jsonl": [{"messages": messages([{"type": "text", "text": q}], a)} for q, a in PAIRS],
     "both.parquet": [{"prompt": q, "messages": messages(q, a), "tools": None} for q, a in PAIRS],
     "pairs.csv": [{"Prompt": q, "id": 1, "completion": a} for q, a in PAIRS],
+    "lists.csv": [{"prompt": json.dumps(messages(q)), "completion": json.dumps(messages(q, a)[1:])} for q, a in PAIRS],
+    "pandas.csv": [{"prompt": messages(q), "completion": messages(q, a)[1:]} for q, a in PAIRS],
+    "alpaca.json": [{"instruction": q, "input": "", "output": a} for q, a in PAIRS],
     "cells.csv": [{"messages": json.dumps(messages(q, a))} for q, a in PAIRS],
 }
 
@@ -131,7 +148,7 @@ def test_every_form_of_record_gives_the_same_examples(run, tmp_path, name):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
     elif name.endswith(".csv"):
         with file.open("w", newline="", encoding="utf-8-sig") as text:
-            csv.writer(text).writerows([records[0], *(record.values() for record in records)])
+            csv.writer(text).writerows([records[0], *(record.values() for record in records), [""] * len(records[0])])
     else:
         file.write_text(json.dumps(records, indent=1)) if name.endswith(".json") else write_records(file, records)
     run(file)

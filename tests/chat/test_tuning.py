@@ -24,18 +24,19 @@ HELD = "eval/held/CrossEntropyLoss"
 
 @pytest.fixture(scope="module")
 def one(tmp_path_factory):
-    """A lab with 60 conversations in `chats`, and a 61st that is too long."""
+    """A lab with 60 conversations in `chats`, and a 61st that is too long. `held` has the same, in reverse."""
     lab = Lab(tmp_path_factory.mktemp("chat"))
     chats = [*short_chats(60), messages("a", "b" * 500)]
-    file = write_records(lab.folder / "chats.jsonl", [{"messages": chat} for chat in chats])
     tokenizer = write_chat_tokenizer(lab.folder / "tokenizer")
-    main(["prepare", str(file), "--chat", f"--tokenizer={tokenizer}", f"--out={lab.folder}/chats"])
+    for name, ordered in {"chats": chats, "held": chats[::-1]}.items():
+        file = write_records(lab.folder / f"{name}.jsonl", [{"messages": chat} for chat in ordered])
+        main(["prepare", str(file), "--chat", f"--tokenizer={tokenizer}", f"--out={lab.folder}/{name}"])
     return lab
 
 
 def tuning(lab):
-    paths = f"{lab.folder}/chats/*.npy"
-    return "model.vocab_size=259", "data.seq_len=125", f"data.paths={paths}", f"eval.sets.held.paths={paths}"
+    paths = (f"data.paths={lab.folder}/chats/*.npy", f"eval.sets.held.paths={lab.folder}/held/*.npy")
+    return "model.vocab_size=259", "data.seq_len=125", *paths
 
 
 def mixed(lab):
@@ -118,7 +119,8 @@ def test_neither_neighbours_nor_padding_change_what_is_learnt(lab, one, model):
 
 
 def test_a_resume_is_exact_and_refuses_other_masks(lab, one):
-    shutil.copytree(one.folder / "chats", lab.folder / "chats")
+    for name in ("chats", "held"):
+        shutil.copytree(one.folder / name, lab.folder / name)
     lab.train("run", *mixed(lab), "train.stop_at=1")
     mask = lab.folder / "chats/part-00000-000.npy.mask"
     mask.write_bytes((flags := mask.read_bytes())[:-1] + b"\1")

@@ -20,8 +20,11 @@ import tokenizers
 import zstandard
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
+from olmo_train.data.files.tokens import open_token_files
 from olmo_train.data.prepare import command as prepare
 from olmo_train.data.prepare import documents, records
+from olmo_train.data.tokenizer import tokenizer_of
+from olmo_train.interop.hf.tokenizer import generation_config, tokenizer_config
 from olmo_train.storage import locate
 
 _chance = random.Random(0)
@@ -114,7 +117,7 @@ def test_an_array_is_read_alike_wherever_its_chunks_end(run, tmp_path, monkeypat
 def test_a_text_file_is_one_document_with_its_blank_lines(run, tmp_path, name):
     text = "\n\n".join(DOCUMENTS * 2) + "<|endoftext|>\n"
     saved = BOM + text.replace("\n", "\r\n").encode()
-    run(name, gzip.compress(saved) if "GZ" in name else saved)
+    run(name, gzip.compress(saved) if "GZ" in name else saved, "--no-special-tokens")
     assert tokens_in(tmp_path / "out") == as_bytes([text])
 
 
@@ -214,15 +217,103 @@ def test_what_the_datasets_package_saves_is_read_without_its_caches(cli, tmp_pat
     saved.save_to_disk(tmp_path / "in", num_shards={"test": 1, "train": 3})
     datasets.load_from_disk(tmp_path / "in").map(lambda row: {"text": row["text"].upper()})
     result = cli("prepare", tmp_path / "in", "--tokenizer=bytes", "--out", tmp_path / "out")
-    assert tokens_in(tmp_path / "out") == as_bytes(DOCUMENTS)
-    assert "train/cache-" in result.out and "has a held-out split" in result.err
+    assert tokens_in(tmp_path / "out") == as_bytes(DOCUMENTS[9:])
+    assert "train/cache-" in result.out and "in a held-out split" in result.out
+    cli("prepare", tmp_path / "in/test", "--tokenizer=bytes", "--out", tmp_path / "test")
+    assert tokens_in(tmp_path / "test") == as_bytes(DOCUMENTS[:9])
 
 
-def test_special_tokens_are_text_unless_asked_for(run, tmp_path):
-    assert "ends with <|endoftext|> (id 256)" in run("a.txt", b"a<|endoftext|>b").out
+def test_special_tokens_in_a_record_are_text_unless_asked_for(run, tmp_path):
+    record = b'{"text": "a<|endoftext|>b"}'
+    assert "ends with <|endoftext|> (id 256)" in run("a.jsonl", record).out
     assert tokens_in(tmp_path / "out") == as_bytes(["a<|endoftext|>b"])
-    run("a.txt", b"a<|endoftext|>b", "--special-tokens", "--overwrite")
+    run("a.jsonl", record, "--special-tokens", "--overwrite")
     assert tokens_in(tmp_path / "out") == as_bytes("ab")
+
+
+@pytest.mark.parametrize("options", [[], ["--skip-bad-records"], ["--tokenizer=bpe"], ["--validation=0.5"]])
+def test_a_text_file_that_spells_the_eos_needs_the_user_to_say_what_it_means(run, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(documents, "PIECE_CHARS", 7)
+    error = run("a.txt", b"one<|endoftext|>" * 30, *options, code=2).err
+    assert "a.txt has <|endoftext|> 30 time" in error
+    assert all(option in error for option in ("--separator", "--special-tokens", "--no-special-tokens"))
+    assert not list(tmp_path.glob("out/*.npy"))
+
+
+@pytest.mark.parametrize("size", [1, 5, 14, 200, 1 << 16])
+def test_a_separator_gives_the_documents_wherever_the_chunks_end(run, tmp_path, monkeypatch, size):
+    monkeypatch.setattr(documents, "PIECE_CHARS", size)
+    texts = [f"<|{text}" for text in DOCUMENTS[:20]]
+    chance = random.Random(size)
+    saved = "".join(text + chance.choice(["<|sep|>", "<|sep|>\n", "<|sep|>\n<|sep|>\n"]) for text in texts)
+    assert "in 20 documents" in run("a.txt", saved.encode(), "--separator=<|sep|>").out
+    assert tokens_in(tmp_path / "out") == as_bytes(texts)
+
+
+UNREADABLE = {
+    "paper.PDF": b"%PDF-1.4\n",
+    "deep/old.txt": b"a" * 200_000 + "é".encode("latin-1"),
+    "deep/cut.txt.gz": gzip.compress(JSONL)[:-9],
+    "prices.csv": b"item,price\na,1\n",
+}
+
+
+def test_files_that_cannot_be_read_are_skipped_whole_on_request(cli, tmp_path):
+    write_files(tmp_path / "in", UNREADABLE | {"a.txt": b"a", "z.md": b"z"})
+    command = ("prepare", tmp_path / "in", "--tokenizer=bytes", "--out", tmp_path / "out")
+    cli(*command, code=2)
+    result = cli(*command, "--skip-bad-records")
+    assert tokens_in(tmp_path / "out") == as_bytes("az")
+    assert "Skipped 4 files" in result.out and all(name in result.err for name in UNREADABLE)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "left"),
+    [
+        (["*.PDF"], "abc"),
+        (["*.pdf", "old"], "ac"),
+        (["**/*.pdf", "old/deep/"], "ac"),
+        (["*.pdf", "./in/old/**", "c.*"], "a"),
+        (["*.pdf", "test_*"], "abc"),  # pytest's folder, above the input, has such a name.
+    ],
+)
+@pytest.mark.parametrize("given", ["in", "in/**"])
+def test_exclude_leaves_out_files_and_folders(cli, tmp_path, given, patterns, left):
+    write_files(tmp_path / "in", {"a.txt": b"a", "old/deep/b.txt": b"b", "older/c.txt": b"c", "x.pdf": b"%PDF-1"})
+    options = [f"--exclude={pattern}" for pattern in patterns]
+    result = cli("prepare", tmp_path / given, *options, "--tokenizer=bytes", "--out", tmp_path / "out")
+    assert tokens_in(tmp_path / "out") == as_bytes(left)
+    assert ("test_* matches no file" in result.err) == ("test_*" in patterns)
+
+
+def instruct_tokenizer(folder, specials, eos, template="{{ messages }}{{ eos_token }}"):
+    engine = tokenizers.Tokenizer(models.WordLevel({"a": 0}, "a"))
+    engine.add_special_tokens(specials)
+    folder.mkdir()
+    engine.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos, "chat_template": template}))
+    return f"--tokenizer={folder}"
+
+
+@pytest.mark.parametrize(
+    ("end_of_text", "end_of_turn"),
+    [("<|endoftext|>", "<|im_end|>"), ("<|end_of_text|>", "<|eot_id|>"), ("<eos>", "<done|>")],
+)
+def test_under_an_instruct_tokenizer_documents_end_with_the_end_of_text(run, tmp_path, end_of_text, end_of_turn):
+    run("a.txt", b"a", instruct_tokenizer(tmp_path / "t", [end_of_turn, end_of_text], end_of_turn))
+    assert tokens_in(tmp_path / "out") == [0, 2]
+
+    saved = tokenizer_of(open_token_files([f"{tmp_path}/out/*.npy"], None, 3))
+    assert saved.eos_id == 2  # Document masking cuts there.
+    assert saved.stop_ids == generation_config(saved)["eos_token_id"] == [1, 2]
+    assert tokenizer_config(saved, 8)["eos_token"] == saved.named_tokens["eos_token"] == end_of_turn
+
+
+def test_an_instruct_tokenizer_with_no_end_of_text_needs_an_eos_id(run, tmp_path):
+    tokenizer = instruct_tokenizer(tmp_path / "t", ["<|im_end|>"], "<|im_end|>")
+    assert "--eos-id" in run("a.txt", b"a", tokenizer, code=2).err
+    run("a.txt", b"a", tokenizer, "--eos-id=1")
+    assert tokens_in(tmp_path / "out") == [0, 1]
 
 
 def test_each_document_gets_one_bos_however_long_it_is(run, tmp_path, monkeypatch):

@@ -137,7 +137,7 @@ def test_smollm2_imports_generates_trains_on_and_exports_back(cli, tmp_path, mon
 
     monkeypatch.chdir(tmp_path)
     said = cli("prepare", ROOT / "docs/config.md", "--tokenizer", SMOL, "--out", "data/smollm2")
-    assert "ends with <|im_end|> (id 2)" in said.out and "chat marker" in said.err and "--eos-id 0" in said.err
+    assert "ends with <|endoftext|> (id 0)" in said.out
     # At a learning rate of 0, one run shows both its own loss and the way back.
     small = ["data.seq_len=32", "train={global_batch_size: 2, precision: fp32, stop_at: 1}", "optim.lr=0"]
     fit(config := RunConfig.load("continue-smollm2", small))
@@ -147,7 +147,8 @@ def test_smollm2_imports_generates_trains_on_and_exports_back(cli, tmp_path, mon
     asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     assert back.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == asked["input_ids"][0].tolist()
     assert back.special_tokens_map == tokenizer.special_tokens_map and back.chat_template == tokenizer.chat_template
-    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+    assert GenerationConfig.from_pretrained("back").eos_token_id == [2, 0]
+    for key in ("bos_token_id", "pad_token_id"):
         assert getattr(GenerationConfig.from_pretrained("back"), key) == getattr(theirs.generation_config, key)
     returned = AutoModelForCausalLM.from_pretrained("back", dtype="float32")
     assert torch.equal(*(model.generate(**asked, max_new_tokens=6) for model in (returned, theirs)))

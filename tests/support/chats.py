@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,10 @@ CHATML = (
 START, END = 257, 258
 
 
-def write_chat_tokenizer(folder, template=CHATML):
+def write_chat_tokenizer(folder, template=CHATML, markers=()):
     """Bytes, with ChatML's markers. As in a base model's, its EOS is not the end of a turn."""
     engine = tokenizers.Tokenizer.from_str(load_tokenizer("bytes").text)
-    engine.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    engine.add_special_tokens(["<|im_start|>", "<|im_end|>", *markers])
     folder.mkdir(exist_ok=True)
     engine.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "chat_template": template}
@@ -51,3 +52,10 @@ def examples_in(folder):
         cuts = np.fromfile(f"{file}.lengths", "<u4").cumsum()[:-1]
         found += zip(np.split(tokens, cuts), np.split(np.fromfile(f"{file}.mask", bool), cuts), strict=True)
     return found
+
+
+def answers_in(folder):
+    """Returns, for each example, the stretches of text that count in the loss."""
+    decode = load_tokenizer(str(folder)).decode
+    runs = (groupby(zip(*example, strict=True), lambda pair: pair[1]) for example in examples_in(folder))
+    return [[decode([token for token, _ in run]) for counts, run in one if counts] for one in runs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from olmo_train.base.errors import require
+from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
 from olmo_train.data.chat.packing import Packing
 from olmo_train.data.files.corpus import Corpus
@@ -37,6 +37,9 @@ def refuse_overlong(config: RunConfig, corpora: dict[str, Corpus], packed_before
 
     if packed_before is None:
         for label, held_out in config.eval.sets.items():
-            files = open_token_files(held_out.paths, held_out.dtype or data.dtype, config.model.vocab_size)
+            try:
+                files = open_token_files(held_out.paths, held_out.dtype or data.dtype, config.model.vocab_size)
+            except UserError:  # It may be text. Its evaluator reports what is really wrong.
+                continue
             if (packing := Corpus(files, data.seq_len).packing) is not None:
                 _require_few_overlong(packing, f"eval.sets.{label}", data.seq_len)

@@ -1,79 +1,169 @@
-"""Reads a conversation from a record: `messages`, ShareGPT's `conversations`, or `prompt` with `completion`."""
+"""Reads a conversation from a record: a list of messages, `prompt` with `completion`, or Alpaca's fields."""
 
+import ast
 import json
-from typing import Any, NamedTuple
+import re
+from collections.abc import Collection
+from typing import Any
 
-Message = dict[str, Any]
-CHAT_FIELDS = ("messages", "conversations", "prompt", "completion", "system", "tools")
-_ROLES = dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant")
-_ROLES |= {"human": "user", "observation": "tool"}
-_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+from olmo_train.data.chat.conversation import REASONING_FIELDS, BadChatError, Chat, Message, is_empty
+from olmo_train.data.chat.messages import parsed, read_flag, read_message
+
+Fields = dict[str, Any]
+_LIST_FIELDS = ("messages", "conversations")
+_ANSWER_FIELDS = ("completion", "output", "response")
+_INPUT_FIELDS = ("input", "context")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_TOOLS_FIELDS = ("tools", "functions")
+_MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+_RECORD_FLAGS = ("weight", "loss_mask", "label")
+# All that is read. Any other field of a record, such as its id or its source, only describes it.
+CHAT_FIELDS = (
+    *(*_LIST_FIELDS, "prompt", "instruction", *_INPUT_FIELDS, *_ANSWER_FIELDS, "history", *REASONING_FIELDS),
+    *(*_SYSTEM_FIELDS, *_TOOLS_FIELDS, "documents", "chat_template_kwargs", *_MEDIA_FIELDS, *_RECORD_FLAGS),
+)
+_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)\s*["']""", re.DOTALL)
 
 
-class BadChatError(Exception):
-    """Its text is about one conversation, and follows the name of the file and the line."""
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    tools: list[Any] | None = None
+def _first(fields: Fields, names: tuple[str, ...]) -> str | None:
+    """Returns the first of these names that the record has."""
+    return next((name for name in names if name in fields), None)
 
 
 def _as_list(value: object, field: str) -> list[Any]:
-    """A table's cell holds a list as JSON text."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadChatError(f"its {field!r} is text that is not a JSON list") from None
+    """Returns a field's list. A table's cell holds it as JSON, or as Python prints it."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            try:
+                value = ast.literal_eval(str(value).strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                raise BadChatError(f"its {field!r} is text that is not a JSON list") from None
     if not isinstance(value, list):
         raise BadChatError(f"its {field!r} is not a list")
     return value
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Parquet and Arrow give every record all the fields that any has."""
-    return {key: value for key, value in fields.items() if value is not None}
+def _spells_messages(value: object) -> bool:
+    return isinstance(value, str) and bool(_MESSAGE_LIST.match(value))
 
 
-def _message(given: object, number: int) -> Message:
-    fields = _without_nulls(given) if isinstance(given, dict) else {}
-    message = fields if "role" in fields else {_SHAREGPT_KEYS.get(key, key): value for key, value in fields.items()}
-    role, content = message.get("role"), message.get("content", "" if message.get("tool_calls") else None)
-    if not isinstance(role, str):
-        raise BadChatError(f"its message {number} has no 'role' (or 'from')")
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        content = "".join(map(str, parts)) if all(isinstance(part, str) for part in parts) else None
-    if not isinstance(content, str):
-        raise BadChatError(f"its message {number} has no text in 'content' (or 'value')")
-    role = role.strip().lower()
-    return message | {"role": _ROLES.get(role, role), "content": content}
+def _as_messages(fields: Fields, field: str, role: str, may_be_spelled: bool) -> list[Any]:
+    """Returns the messages of a field that holds a list of them, or the text of one."""
+    value = fields[field]
+    if isinstance(value, list) or (may_be_spelled and _spells_messages(value)):
+        return _as_list(value, field)
+    return [{"role": role, "content": value}]
 
 
-def _prompt_and_completion(prompt: object, completion: object) -> list[Any]:
-    """Each is a text or a list of messages. An assistant's turn within the prompt is only context."""
-    before = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    after = completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}]
-    return [*(message | {"weight": 0} if isinstance(message, dict) else message for message in before), *after]
+def _history(fields: Fields) -> list[Any]:
+    """Returns the earlier exchanges of an Alpaca record."""
+    messages = []
+    for pair in _as_list(fields.get("history", []), "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadChatError("its 'history' is not a list of [question, answer] pairs", "history")
+        messages.append({"role": "user", "content": pair[0]})
+        messages.append({"role": "assistant", "content": pair[1]})
+    return messages
 
 
-def chat_of(record: object) -> Chat:
+def _with_inputs(fields: Fields, question_field: str) -> Fields:
+    """Returns the fields with any input after the question, unless the question quotes it already."""
+    question = fields[question_field]
+    for field in _INPUT_FIELDS:
+        if field in fields and field != question_field:
+            if not (isinstance(question, str) and isinstance(fields[field], str)):
+                raise BadChatError(f"its {field!r} cannot follow its {question_field!r}: one is not text", field)
+            if question_field != "prompt" or fields[field] not in question:
+                question = f"{question}\n\n{fields[field]}"
+    return fields | {question_field: question}
+
+
+def _given_messages(fields: Fields, is_row: bool) -> tuple[list[Any], range]:
+    """Returns a record's messages as they are written, and which of them are only context."""
+    if field := _first(fields, _LIST_FIELDS):
+        return _as_list(fields[field], field), range(0)
+
+    # Beside Alpaca's fields, a `prompt` is those same fields filled into a form.
+    question_fields = ("prompt", "instruction") if "completion" in fields else ("instruction", "prompt")
+    question_field = _first(fields, (*question_fields, "input"))
+    answer_field = _first(fields, _ANSWER_FIELDS)
+    if not (question_field and answer_field):
+        others = f"; its fields are {', '.join(fields):.200}" if fields else ""
+        raise BadChatError(
+            "it has nothing in 'messages', in 'conversations', in 'prompt' with 'completion', or in 'instruction' "
+            f"with 'output'{others}"
+        )
+
+    # Elsewhere than in a CSV file, an answer that looks like a list of messages may be meant as text.
+    may_be_spelled = is_row or _spells_messages(fields[question_field])
+    history = _history(fields)
+    prompt = _as_messages(_with_inputs(fields, question_field), question_field, "user", may_be_spelled)
+    answer = _as_messages(fields, answer_field, "assistant", may_be_spelled)
+
+    reasoning = {name: fields[name] for name in REASONING_FIELDS if name in fields}
+    if reasoning and answer and isinstance(answer[-1], dict):
+        answer = [*answer[:-1], reasoning | answer[-1]]
+    return [*history, *prompt, *answer], range(len(history), len(history) + len(prompt))
+
+
+def _system_message(fields: Fields, messages: list[Message]) -> list[Message]:
+    """Returns the message that the record's `system` puts first, if it has one that the messages do not."""
+    field = _first(fields, _SYSTEM_FIELDS)
+    if not field:
+        return []
+    system, _ = read_message({"role": "system", "content": fields[field]}, f"its {field!r}")
+    if not messages or messages[0]["role"] != "system":
+        return [system]
+    if system["content"].strip() != messages[0]["content"].strip():
+        raise BadChatError(f"its {field!r} differs from the system message that it begins with", field)
+    return []
+
+
+def _tools(fields: Fields) -> list[Any] | None:
+    field = _first(fields, _TOOLS_FIELDS)
+    if not field:
+        return None
+    given = parsed(fields[field])
+    tools = [parsed(tool) for tool in _as_list([given] if isinstance(given, dict) else given, field)]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadChatError(f"its {field!r} is not a list of JSON objects", field)
+    return tools or None
+
+
+def _variables(fields: Fields) -> dict[str, Any]:
+    variables = parsed(fields.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict):
+        raise BadChatError("its 'chat_template_kwargs' is not a JSON object", "chat_template_kwargs")
+    if "documents" in fields:
+        variables = variables | {"documents": _as_list(fields["documents"], "documents")}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _require_learnable(fields: Fields) -> None:
+    """Refuses a record that has more than text, or that is to be learnt otherwise than as a whole."""
+    if field := _first(fields, _MEDIA_FIELDS):
+        raise BadChatError(f"it has {field!r}, and only text can be learnt", field)
+    for field in _RECORD_FLAGS:
+        # A label is often a category. Only KTO's `false` says that the answer is a wrong one.
+        is_flag = field != "label" or str(fields.get(field)).lower() == "false"
+        if field in fields and is_flag and read_flag(fields[field]) is not True:
+            raise BadChatError(f"its {field!r} is {fields[field]!r:.50}, but a record is learnt in full", field)
+
+
+def chat_of(record: object, ignored: Collection[str] = (), is_row: bool = False) -> Chat:
+    """Returns a record's conversation, without the `ignored` fields. `is_row` says that it is from a CSV file."""
     if not isinstance(record, dict):
         raise BadChatError("it is not a JSON object")
-    fields = _without_nulls(record)
-    if field := next((name for name in ("messages", "conversations") if name in fields), None):
-        given = _as_list(fields[field], field)
-    elif "prompt" in fields and "completion" in fields:
-        given = _prompt_and_completion(fields["prompt"], fields["completion"])
-    else:
-        others = f"; its fields are {', '.join(fields):.200}" if fields else ""
-        raise BadChatError(f"it has no 'messages', no 'conversations', and no 'prompt' with 'completion'{others}")
-    messages = [_message(message, number) for number, message in enumerate(given, 1)]
-    if (system := fields.get("system")) and isinstance(system, str) and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return Chat(messages, _as_list(fields["tools"], "tools") if fields.get("tools") else None)
+    fields = {name: value for name, value in record.items() if name not in ignored and not is_empty(value)}
+    if record.get("messages") == []:
+        return Chat([])
+    _require_learnable(fields)
 
-
-def is_learnt(message: Message) -> bool:
-    """Returns whether a message counts in the loss. `weight: 0` leaves one out, as in OpenAI's files."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+    given, context = _given_messages(fields, is_row)
+    read = [read_message(message, f"its message {number}", ignored) for number, message in enumerate(given, 1)]
+    messages = [message for message, _ in read]
+    system = _system_message(fields, messages)
+    learnt = [len(system) + turn for turn, (_, is_learnt) in enumerate(read) if is_learnt and turn not in context]
+    return Chat([*system, *messages], tuple(learnt), _tools(fields), _variables(fields))

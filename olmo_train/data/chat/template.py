@@ -1,27 +1,29 @@
-"""Spells a conversation by a Jinja chat template, as transformers does, and finds the assistant's turns in the text."""
+"""Renders a conversation by a Jinja chat template, as transformers does, and finds the tokens that end an answer."""
 
 import json
 import re
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.data.chat.records import BadChatError, Chat, Message, is_learnt
+from olmo_train.data.chat.conversation import REASONING_FIELDS, BadChatError, Chat, Message
 from olmo_train.data.tokenizer import Tokenizer
 
-Span = tuple[int, int]  # of characters
-_BLANK = "\ue000\ue001\ue002"  # Stands for an answer: private-use characters, which real text hardly has.
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_REWRITES = (
-    "the chat template spells its message {} differently once more messages follow, as templates that drop earlier "
-    "reasoning do; give a --chat-template that keeps each turn as it was"
-)
+BLANK = "\ue000\ue001\ue002"  # Stands for a text: private-use characters, which real text hardly has.
+_QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": BLANK}
+_SYSTEM = {"role": "system", "content": "Be brief"}
+_TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+_TOOLS = [{"type": "function", "function": _TOOL, **_TOOL}]  # Templates read one of these two forms.
+_SET_BY_THE_RECORD = {"messages", "tools", "add_generation_prompt"}
 
 
 class _GenerationMarks(Extension):
@@ -45,115 +47,161 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _with_reasoning_aliases(message: Message) -> Message:
     """Templates read an answer's reasoning under different names."""
-    reasoning = next((message[field] for field in _REASONING_FIELDS if field in message), None)
-    return message if reasoning is None else {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+    reasoning = next((message[field] for field in REASONING_FIELDS if field in message), None)
+    return message if reasoning is None else dict.fromkeys(REASONING_FIELDS, reasoning) | message
+
+
+def with_defaults(source: str, variables: dict[str, Any]) -> str:
+    """Returns a template in which these variables have other defaults, for every program that renders it."""
+    lines = [f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in variables.items()]
+    return "".join(lines) + source
 
 
 class ChatTemplate:
     """The tokenizer's template. It runs in Jinja's sandbox, where it reaches no file and no Python code."""
 
     def __init__(self, tokenizer: Tokenizer, name: str = "the chat template") -> None:
-        self._tokenizer, self._name = tokenizer, name
+        self._tokenizer = tokenizer
+        self._name = name
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
         functions = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
-        try:
-            source = tokenizer.extras.chat_template or ""
-            self._template = sandbox.from_string(source, functions | tokenizer.named_tokens)
-        except TemplateSyntaxError as error:
-            raise UserError(f"{name} is not a Jinja template: line {error.lineno}: {error.message}") from None
+
+        sources = tokenizer.extras.chat_templates
+        self._templates: dict[str, Template] = {}
+        self._variables: set[str] = set()
+        self._constants: set[object] = set()
+        for key in sources.keys() & {"default", "tool_use"}:
+            try:
+                tree = sandbox.parse(sources[key])
+                self._templates[key] = sandbox.from_string(sources[key], functions | tokenizer.named_tokens)
+            except TemplateSyntaxError as error:
+                raise UserError(f"{name} is not a Jinja template: line {error.lineno}: {error.message}") from None
+            self._constants |= {node.value for node in tree.find_all(nodes.Const)}
+            self._variables |= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+
+    def has_variable(self, name: str) -> bool:
+        return name in self._variables and name not in _SET_BY_THE_RECORD
+
+    def require_variables(self, variables: dict[str, Any]) -> None:
+        for name in variables:
+            require(self.has_variable(name), f"--chat-template-kwargs: {self._name} has no variable {name!r} to set")
+
+    def names_role(self, role: str) -> bool:
+        """Returns whether the template has this very text, as it does if it compares a message's role with it."""
+        return role in self._constants
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        messages = [_with_reasoning_aliases(message) for message in chat.messages]
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        given = {
+            "messages": [_with_reasoning_aliases(message) for message in chat.messages],
+            "tools": chat.tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
         try:
-            return self._template.render(
-                messages=messages, tools=chat.tools, documents=None, add_generation_prompt=add_generation_prompt
-            )
+            return self._templates[name].render({"documents": None} | chat.variables | given)
         except Exception as error:  # A template's expressions can raise anything.
             raise BadChatError(f"the chat template fails on it: {error}") from None
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, variables: dict[str, Any]) -> list[int]:
         """Returns the ids of a user's message, and of what opens the assistant's answer."""
+        self.require_variables(variables)
+        chat = Chat([{"role": "user", "content": text}], variables=variables)
         try:
-            rendered = self.render(Chat([{"role": "user", "content": text}]), add_generation_prompt=True)
+            rendered = self.render(chat, add_generation_prompt=True)
         except BadChatError as error:
             raise UserError(f"the prompt cannot be used: {error}") from None
         return self._tokenizer.encode([rendered], special_tokens=True)[0].tolist()
 
+    def _rendered_call(self, arguments: object) -> str:
+        """Returns a conversation that ends in a tool call, or nothing if the template fails on it."""
+        function = {"name": "look", "arguments": arguments}
+        call = {"id": "a" * 9, "type": "function", "function": function, **function}  # Mistral's ids have 9 letters.
+        for content in ("", None):
+            answer = {"role": "assistant", "content": content, "tool_calls": [call]}
+            with suppress(BadChatError):
+                if "4071" in (text := self.render(Chat([_QUESTION, answer], tools=_TOOLS))):
+                    return text
+        return ""
+
     @cached_property
-    def turn_ends(self) -> dict[str, int]:
-        """The tokens that follow an answer, with their ids. The last answer may have another than the earlier ones."""
-        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _BLANK}]
-        tails, failure = [], ""
-        for messages in (exchange * 2, exchange, [{"role": "system", "content": "Be brief"}, *exchange * 2]):
+    def wants_arguments_as_text(self) -> bool:
+        """Whether a call's arguments must be JSON text. Given an object, such a template fails, or prints Python."""
+        as_object = self._rendered_call({"at": 4071})
+        if as_object and "{'at': 4071}" not in as_object:
+            return False
+        return '{"at": 4071}' in self._rendered_call('{"at": 4071}')
+
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        """The tokenizer's added tokens with their ids, the longest first."""
+        added = self._tokenizer.engine.get_added_tokens_decoder()
+        by_length = sorted(added.items(), key=lambda item: -len(item[1].content))
+        return {token.content: index for index, token in by_length if token.content.strip()}
+
+    def _token_at_start(self, text: str) -> str:
+        """Returns the special token that a text begins with, after any white space, or nothing."""
+        return next((token for token in self._added_tokens if text.lstrip().startswith(token)), "")
+
+    def _texts_after_answers(self) -> tuple[list[str], list[str]]:
+        """Returns what follows the earlier answers of some plain conversations, and what follows their last ones."""
+        exchange = [_QUESTION, _ANSWER]
+        chats = [Chat(exchange * 2), Chat(exchange), Chat([_SYSTEM, *exchange * 2])]
+        if "tool_use" in self._templates:
+            chats.append(replace(chats[0], tools=_TOOLS))
+
+        after_earlier = []
+        after_last = []
+        failure = ""
+        for chat in chats:
             try:
-                tails += self.render(Chat(messages)).split(_BLANK)[1:]
+                tails = self.render(chat).split(BLANK)[1:]
             except BadChatError as error:
                 failure = f" ({error})"
-        require(tails, f"{self._name} does not spell the answer of a plain conversation{failure}")
-        added = {token.content: index for index, token in self._tokenizer.engine.get_added_tokens_decoder().items()}
-        ends = {}
-        for tail in tails:
-            found = max(
-                (token for token in added if token.strip() and tail.lstrip().startswith(token)), key=len, default=""
-            )
+            else:
+                after_earlier += tails[:-1]
+                after_last += tails[-1:]
+        require(after_last, f"{self._name} does not spell the answer of a plain conversation{failure}")
+        return after_earlier, after_last
+
+    def _ends_of_answers(self) -> list[str]:
+        """Returns the tokens that end a text answer. The last answer may have another than the earlier ones."""
+        after_earlier, after_last = self._texts_after_answers()
+        for tail in after_earlier + after_last:
             require(
-                found,
+                self._token_at_start(tail),
                 f"{self._name} follows an answer with {tail[:20]!r}, which is not a special token of this tokenizer, "
                 "so the model could not learn to stop. End the assistant's turn with one, such as {{ eos_token }}",
             )
-            ends[found] = added[found]
+
+        # A token that also stands between the reasoning and the answer, as gpt-oss's <|end|> does, stops nothing.
+        after_reasoning = ""
+        with suppress(BadChatError):
+            text = self.render(Chat([_QUESTION, _ANSWER | {"reasoning_content": BLANK}]))
+            after_reasoning = "".join(text.split(BLANK)[1:-1])
+
+        ends = [token for token in map(self._token_at_start, after_earlier) if token not in after_reasoning]
+        for tail in after_last:
+            token = self._token_at_start(tail)
+            if token in after_reasoning:
+                token = self._token_at_start(tail.partition(token)[2]) or token
+            ends.append(token)
         return ends
 
     @cached_property
-    def _turn_end(self) -> re.Pattern[str]:
+    def turn_ends(self) -> dict[str, int]:
+        """The tokens at which the assistant stops, after an answer or a tool call, with their ids."""
+        ends = self._ends_of_answers()
+
+        call = self._rendered_call('{"at": 4071}' if self.wants_arguments_as_text else {"at": 4071})
+        after_call = call.rpartition("4071")[2].rstrip()
+        if not any(token in after_call for token in ends):
+            ends += [token for token in self._added_tokens if after_call.endswith(token)][:1]
+        return {token: self._added_tokens[token] for token in ends}
+
+    @cached_property
+    def turn_end(self) -> re.Pattern[str]:
+        """Matches any of `turn_ends`."""
         return re.compile("|".join(map(re.escape, sorted(self.turn_ends, key=len, reverse=True))))
-
-    def spell(self, chat: Chat) -> tuple[str, list[Span]]:
-        """Returns a conversation's text, and where each answer that counts is in it, with the token that ends it."""
-        text = self.render(chat)
-        turns = [number for number, message in enumerate(chat.messages) if is_learnt(message)]
-        answers = self._by_blanks(chat, turns, text) or [self._by_prefix(chat, turn, text) for turn in turns]
-        spans = []
-        for turn, (start, stop) in zip(turns, answers, strict=True):
-            end = self._turn_end.search(text, stop)
-            if not end or text[stop : end.start()].strip():
-                raise BadChatError(f"the chat template does not end its message {turn + 1} with an end-of-turn token")
-            spans.append((start, end.end()))
-        return text, spans
-
-    def _by_blanks(self, chat: Chat, turns: list[int], text: str) -> list[Span] | None:
-        """Spells the conversation with its answers blanked out. Returns None unless they fill the blanks as written."""
-        messages = list(chat.messages)
-        for turn in turns:
-            if any(messages[turn].get(field) for field in ("tool_calls", "function_call", *_REASONING_FIELDS)):
-                return None  # The assistant wrote more than its content.
-            messages[turn] = messages[turn] | {"content": _BLANK}
-        first, *tails = self.render(Chat(messages, chat.tools)).split(_BLANK)
-        if len(tails) != len(turns) or not text.startswith(first):
-            return None
-        spans, start = [], len(first)
-        for turn, tail in zip(turns, tails, strict=True):
-            content = chat.messages[turn]["content"]
-            forms = (content, content.lstrip("\n"), content.lstrip(), content.rstrip(), content.strip())
-            answer = next((form for form in forms if text.startswith(form + tail, start)), None)
-            if answer is None:
-                return None
-            spans.append((start, start + len(answer)))
-            start += len(answer) + len(tail)
-        return spans if start == len(text) else None
-
-    def _by_prefix(self, chat: Chat, turn: int, text: str) -> Span:
-        """Returns what the model would have to generate after the messages before `turn`, if the text holds that."""
-        before = Chat(chat.messages[:turn], chat.tools)
-        prompt = self.render(before, add_generation_prompt=True)
-        answered = self.render(Chat(chat.messages[: turn + 1], chat.tools))
-        ends = list(self._turn_end.finditer(answered, len(prompt)))
-        if not (ends and answered.startswith(prompt) and text.startswith(answered[: ends[-1].start()])):
-            raise BadChatError(_REWRITES.format(turn + 1))
-        blank = Chat([*before.messages, {"role": "assistant", "content": _BLANK}], chat.tools)
-        if prompt == self.render(before) and self.render(blank).partition(_BLANK)[0].strip() != prompt.strip():
-            raise BadChatError(f"its message {turn + 1} needs a chat template that heeds add_generation_prompt")
-        return len(prompt), ends[-1].start()

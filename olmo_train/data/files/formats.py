@@ -1,6 +1,7 @@
 """What a token file's header, or the index beside it, says about it: NumPy, llm.c, Megatron and datatrove."""
 
 import io
+import re
 import struct
 from contextlib import suppress
 from tokenize import TokenError
@@ -17,6 +18,9 @@ MASK_SUFFIX, LENGTHS_SUFFIX = ".mask", ".lengths"
 # The ends of the names of files that lie beside token files, each with the pattern that leaves them out.
 COMPANIONS = {".idx": "*.bin", ".ds.index": "*.ds", ".ds.metadata": "*.ds", ".ds.loss": "*.ds"}
 COMPANIONS |= {f".npy{suffix}": "*.npy" for suffix in (MASK_SUFFIX, LENGTHS_SUFFIX)}
+COMPANIONS |= {".npy.unfinished": "*.npy"}
+SHARD_NAME = re.compile(r"(part-\d{5,})-\d{3,}\.npy")  # of a token file that `prepare` writes; its part comes first
+UNFINISHED_FILE = "prepare.unfinished"  # lies beside those for as long as they are not all there
 LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLMC_EVALUATION_MAGIC = 20240522

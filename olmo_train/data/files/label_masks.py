@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from olmo_train.base.errors import require
-from olmo_train.data.files.formats import MASK_SUFFIX, Declared, npy_format
-from olmo_train.data.files.tokens import HEAD_BYTES, TokenFile, expand, sampled
+from olmo_train.data.files.formats import MASK_SUFFIX, SHARD_NAME, Declared, npy_format
+from olmo_train.data.files.tokens import HEAD_BYTES, TokenFile, expand, is_present, sampled
 from olmo_train.storage import Location
+from olmo_train.storage.local import LocalLocation
 
 
 class LabelMask(TokenFile):
@@ -20,11 +21,25 @@ class LabelMask(TokenFile):
         return tokens.astype(bool)
 
 
+def _require_no_mask_beside(tokens: TokenFile) -> None:
+    """Refuses conversations that have lost their sidecar, whose questions would be learnt too."""
+    # Other trainers' remote files come in thousands, and each look is a request.
+    may_be_ours = isinstance(tokens.location, LocalLocation) or SHARD_NAME.fullmatch(tokens.location.name)
+    if may_be_ours and not tokens.sidecar:
+        mask = tokens.location.with_suffix(MASK_SUFFIX)
+        require(
+            not is_present(mask),
+            f"{tokens.location} has a mask beside it ({mask.name}), but not the sidecar {tokens.location.name}.json "
+            "that `prepare --chat` wrote. Put that back, or name the mask in label_masks",
+        )
+
+
 def _with_mask(tokens: TokenFile, file: Location | None) -> TokenFile:
     if tokens.is_chat:
         require(not file, f"{tokens.location} is from `prepare --chat` and has its own mask; leave out label_masks")
         file = tokens.location.with_suffix(MASK_SUFFIX)
     if not file:
+        _require_no_mask_beside(tokens)
         return tokens
     size, version = file.stat()
     head = file.read(0, HEAD_BYTES) if size else b""
@@ -43,7 +58,5 @@ def with_label_masks(files: list[TokenFile], paths: list[str]) -> list[TokenFile
     """Returns the files, each with its mask if it has one: that of `prepare --chat`, or the next of `paths`."""
     masks: list[Location | None] = [*expand(paths)] or [None] * len(files)
     require(len(masks) == len(files), f"label_masks names {len(masks)} files, for {len(files)} token files")
-    if not paths and not any(file.is_chat for file in files):
-        return files
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(_with_mask, files, masks))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.data.files.formats import COMPANIONS, Declared, declared_format
+from olmo_train.data.files.formats import COMPANIONS, SHARD_NAME, UNFINISHED_FILE, Declared, declared_format
 from olmo_train.storage import DeniedError, Location, MissingError, StorageError, fetch, locate
 from olmo_train.storage.location import RangeIgnoredError, Stat
 
@@ -179,9 +179,28 @@ def expand(paths: list[str]) -> list[Location]:
     return [file for path in paths for file in locate(path).glob()]
 
 
+def is_present(file: Location) -> bool:
+    """Returns whether a file that need not exist does. A bucket that may not be listed answers 403 if it does not."""
+    try:
+        return file.exists()
+    except DeniedError:
+        return False
+
+
+def _require_finished(files: list[Location]) -> None:
+    """Refuses the output of a `prepare` that has not ended well, which is only a part of the data."""
+    for folder in dict.fromkeys(file.parent for file in files if SHARD_NAME.match(file.name)):
+        require(
+            not is_present(folder / UNFINISHED_FILE),
+            f"{folder} is the unfinished output of a `prepare` that is still running, was killed or stopped on an "
+            f"error: it has {UNFINISHED_FILE}. Run `prepare` again, which writes only what is missing",
+        )
+
+
 def open_token_files(paths: list[str], dtype: str | None, vocab_size: int) -> list[TokenFile]:
     """Expands the globs and samples every file, many at a time."""
     files = expand(paths)
+    _require_finished(files)
     # Each window is a request, so many files get few each. Checkpoints hold the hashes: this rule cannot change.
     n_windows = min(max(1024 // max(len(files), 1), 2), 32)
     with ThreadPoolExecutor(32) as pool:

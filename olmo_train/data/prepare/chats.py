@@ -1,60 +1,84 @@
 """Reads the conversations of an input file, and spells them by the chat template."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import IO, Any
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.data.chat.records import CHAT_FIELDS, BadChatError, chat_of, is_learnt
-from olmo_train.data.chat.template import ChatTemplate
+from olmo_train.data.chat.conversation import BadChatError
+from olmo_train.data.chat.records import CHAT_FIELDS, chat_of
+from olmo_train.data.chat.spelling import spell
+from olmo_train.data.chat.template import ChatTemplate, with_defaults
 from olmo_train.data.prepare.documents import DocumentReader, Piece, kind_of
+from olmo_train.data.prepare.options import PrepareOptions
+from olmo_train.data.prepare.skipped import Skipped
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.storage import Location, locate
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def for_chat(tokenizer: Tokenizer, name: str, template_file: str | None) -> Tokenizer:
+def _with_settings(tokenizer: Tokenizer, **changes: Any) -> Tokenizer:
+    return replace(tokenizer, extras=replace(tokenizer.extras, settings=tokenizer.extras.settings | changes))
+
+
+def _with_template_defaults(tokenizer: Tokenizer, variables: dict[str, Any]) -> Tokenizer:
+    """Writes the variables into the templates, so that the tuned model is prompted as it was trained."""
+    sources = {name: with_defaults(source, variables) for name, source in tokenizer.extras.chat_templates.items()}
+    named = [{"name": name, "template": source} for name, source in sources.items()]
+    return _with_settings(tokenizer, chat_template=named if len(named) > 1 else sources["default"])
+
+
+def for_chat(tokenizer: Tokenizer, options: PrepareOptions) -> Tokenizer:
     """Returns the tokenizer with the template to use, and with the tokens that end a turn in that."""
-    settings, size = tokenizer.extras.settings, tokenizer.vocab_size
+    size = tokenizer.vocab_size
     require((tokenizer.eos_id or 0) in range(size), f"--eos-id {tokenizer.eos_id} is outside the vocabulary of {size}")
-    if template_file:
-        source = locate(template_file).read_text(_MAX_TEMPLATE_BYTES).replace("\r\n", "\n")
-        is_json = template_file.lower().endswith(".json")
-        require(not is_json, f"--chat-template takes a Jinja file, and {template_file} is JSON")
-        settings = settings | {"chat_template": source}
-    else:
-        require(tokenizer.extras.chat_template, f"the tokenizer {name} has no chat template; give --chat-template FILE")
-    tokenizer = replace(tokenizer, extras=replace(tokenizer.extras, settings=settings | tokenizer.named_tokens))
-    ends = list(ChatTemplate(tokenizer, template_file or f"the chat template of {name}").turn_ends.values())
+    if file := options.chat_template:
+        require(not file.lower().endswith(".json"), f"--chat-template takes a Jinja file, and {file} is JSON")
+        source = locate(file).read_text(_MAX_TEMPLATE_BYTES).replace("\r\n", "\n")
+        require(source, f"{file} is empty")
+        tokenizer = _with_settings(tokenizer, chat_template=source)
+    require(
+        tokenizer.extras.chat_template,
+        f"the tokenizer {options.tokenizer} has no chat template; give --chat-template FILE",
+    )
+
+    name = file or f"the chat template of {options.tokenizer}"
+    tokenizer = _with_settings(tokenizer, **tokenizer.named_tokens)
+    if options.chat_template_kwargs:
+        ChatTemplate(tokenizer, name).require_variables(options.chat_template_kwargs)
+        tokenizer = _with_template_defaults(tokenizer, options.chat_template_kwargs)
+
+    ends = list(ChatTemplate(tokenizer, name).turn_ends.values())
     eos_id = ends[0] if tokenizer.eos_id is None else tokenizer.eos_id
     return replace(tokenizer, eos_id=eos_id, extras=replace(tokenizer.extras, turn_end_ids=ends))
 
 
 class ChatReader(DocumentReader):
-    """Each piece is a whole conversation, as the template spells it."""
+    """Each piece is a whole example, as the template spells it."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, on_bad_record: Callable[[str], None], on_unanswered: Callable[[str], None]
-    ) -> None:
-        self._fields, self._on_bad_record, self._on_unanswered = CHAT_FIELDS, on_bad_record, on_unanswered
+    def __init__(self, options: PrepareOptions, skipped: Skipped, tokenizer: Tokenizer) -> None:
+        super().__init__(options, skipped)
+        self._fields = tuple(field for field in CHAT_FIELDS if field not in options.ignore_field)
         self._template = ChatTemplate(tokenizer)
 
-    def pieces(self, file: Location, advance: Callable[[int], None] = lambda _: None) -> Iterator[Piece]:
-        if kind_of(file) == "text":
-            raise UserError(f"--chat reads records, from .jsonl, .json, .csv, .parquet or .arrow; {file} is none")
-        return super().pieces(file, advance)
+    def _text(self, file: Location, raw: IO[bytes]) -> Iterator[Piece]:
+        raise UserError(f"--chat reads records, from .jsonl, .json, .csv, .parquet or .arrow; {file} is none")
 
     def _document(self, record: object, file: Location, place: str) -> Iterator[Piece]:
         try:
-            chat = chat_of(record)
-            if not any(map(is_learnt, chat.messages)):
-                self._on_unanswered(f"{file}, {place}")
-                return
-            text, answers = self._template.spell(chat)
-            text.encode()
+            chat = chat_of(record, self._options.ignore_field, is_row=kind_of(file) in ("csv", "tsv"))
+            examples = spell(self._template, chat)
+            for example in examples:
+                example.text.encode()
         except BadChatError as error:
-            self._on_bad_record(f"{file}, {place}: {error}")
+            self._skipped.record(f"{file}, {place}: {error}")
         except UnicodeEncodeError:
-            self._on_bad_record(f"{file}, {place}: its text holds half of a surrogate pair")
+            self._skipped.record(f"{file}, {place}: its text holds half of a surrogate pair")
+        except RecursionError:
+            self._skipped.record(f"{file}, {place}: it is nested too deeply")
         else:
-            yield Piece(text, "", True, tuple(answers))
+            if not examples:
+                self._skipped.unanswered(f"{file}, {place}")
+            for number, example in enumerate(examples):
+                yield Piece(example.text, "", True, tuple(example.answers), repeats_conversation=number > 0)

@@ -7,7 +7,6 @@ exists, which is how a second run knows what is missing.
 
 import hashlib
 import json
-import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -20,8 +19,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from olmo_train.base.console import warn
-from olmo_train.base.errors import UserError, require
+from olmo_train.base.errors import require
 from olmo_train.data.files import tokens as token_files
 from olmo_train.data.files.formats import LENGTHS_SUFFIX, MASK_SUFFIX
 from olmo_train.data.files.tokens import SIDECAR_SUFFIX, TOKENIZER_FILE, read_sidecar
@@ -30,18 +28,17 @@ from olmo_train.data.prepare.documents import DocumentReader, Piece, kind_of
 from olmo_train.data.prepare.encoding import encode_chats, encode_text
 from olmo_train.data.prepare.folders import find_inputs
 from olmo_train.data.prepare.options import PrepareOptions
-from olmo_train.data.prepare.separators import check_separators
-from olmo_train.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
-from olmo_train.data.tokenizer_extras import EXTRAS_FILE
+from olmo_train.data.prepare.output import TRAIN, VALIDATION, Folders, Output, is_output
+from olmo_train.data.prepare.separators import for_documents
+from olmo_train.data.prepare.skipped import Skipped
+from olmo_train.data.tokenizer import EOS, Tokenizer, load_tokenizer, train_bpe
 from olmo_train.storage import Location, locate
 
 PART_BYTES = 32 << 20  # Small inputs share a part, because every token file loses its tail.
 BATCH_CHARS = 1 << 20
 SHARD_BATCHES = 256
 BPE_SAMPLE_CHARS = 1 << 30
-VALIDATION = "validation"
-_SHARD = re.compile(r"(part-\d{5,})-\d{3,}\.npy")
-_BESIDE_A_SHARD = (SIDECAR_SUFFIX, MASK_SUFFIX, LENGTHS_SUFFIX)
+CHAT_RULES = 2  # Raised when the same conversations come to give other tokens or masks.
 T = TypeVar("T")
 
 
@@ -71,56 +68,64 @@ class Preparation:
     def __init__(self, inputs: list[str], out: str, options: PrepareOptions) -> None:
         options.check()
         self.options = options
-        self.folders = {"train": locate(out), VALIDATION: locate(out) / VALIDATION}
+        self.output = Output(locate(out), has_validation=options.validation > 0)
         self.totals: Counter[str] = Counter()
-        self.reader = DocumentReader(options.text_field, self._bad_record)
+        self.skipped = Skipped(options.skip_bad_records)
+
         # The output folder may lie inside an input folder.
-        beside = "|".join(map(re.escape, _BESIDE_A_SHARD))
-        outputs = re.compile(rf"{_SHARD.pattern}({beside})?(\.unfinished)?|{TOKENIZER_FILE}|{EXTRAS_FILE}")
-        self.files, self.passed_over = find_inputs(inputs, outputs.fullmatch)
+        self.files, self.passed_over = find_inputs(inputs, options.exclude, is_output)
         with ThreadPoolExecutor(32) as pool:
             self.stats = dict(zip(self.files, pool.map(lambda file: file.stat(), self.files), strict=True))
-        self.empty = f"{', '.join(inputs)}: the input is empty; there is no text to tokenize"
-        self.tail_from = self._tail_start()
+        has_text_files = "text" in map(kind_of, self.files)
+        require(has_text_files or options.separator is None, "--separator is for text files, and the input has none")
+
+        self.tail_from: int | None = None
         self.trained_on: str | None = None
         if options.chat:
-            self.tokenizer = for_chat(self._tokenizer(), options.tokenizer, options.chat_template)
-            self.reader = ChatReader(self.tokenizer, self._bad_record, self._unanswered)
             self.empty = f"{', '.join(inputs)}: there is no conversation with an assistant's turn"
+            self.tokenizer = for_chat(self._named_tokenizer(), options)
+            self.reader: DocumentReader = ChatReader(options, self.skipped, self.tokenizer)
         else:
-            self.tokenizer = self._tokenizer().with_bos(options.bos)
-            check_separators(self.tokenizer, options.tokenizer)
+            self.empty = f"{', '.join(inputs)}: the input is empty; there is no text to tokenize"
+            self._set_up_for_text()
         self.dtype = np.dtype("<u2" if self.tokenizer.vocab_size <= 1 << 16 else "<u4")
 
-    def _bad_record(self, message: str) -> None:
-        if not self.options.skip_bad_records:
-            raise UserError(f"{message}. Fix it, or pass --skip-bad-records")
-        self.totals["skipped_records"] += 1
-        if self.totals["skipped_records"] <= 10:
-            warn(f"skipped {message}")
-
-    def _unanswered(self, place: str) -> None:
-        self.totals["unanswered"] += 1
-        if self.totals["unanswered"] <= 3:
-            warn(f"left out {place}: it has no assistant turn")
+    def _set_up_for_text(self) -> None:
+        options = self.options
+        if options.tokenizer.lower() == "bpe":
+            self.reader = DocumentReader(options, self.skipped, [EOS])
+            self.tail_from = self._tail_start()
+            self.tokenizer = for_documents(self._trained_tokenizer(), options)
+        else:
+            self.tokenizer = for_documents(self._named_tokenizer(), options)
+            eos = self.tokenizer.engine.id_to_token(self.tokenizer.eos_id or 0)
+            is_special = self.tokenizer.eos_id in self.tokenizer.added_ids  # --eos-id may name a newline.
+            self.reader = DocumentReader(options, self.skipped, [eos, EOS] if is_special else [EOS])
+            self.tail_from = self._tail_start()
+        self.skipped.counts.clear()  # All is read again.
 
     def _tail_start(self) -> int | None:
         """A single text file is one document, so its tail is held out: from this character on."""
-        if not self.options.validation or [kind_of(file) for file in self.files] != ["text"]:
+        is_one_document = [kind_of(file) for file in self.files] == ["text"] and self.options.separator is None
+        if not (self.options.validation and is_one_document):
             return None
         length = sum(len(piece.text) for piece in self.reader.pieces(self.files[0]))
         return int(length * (1 - self.options.validation))
 
     def _labelled(self, pieces: Iterable[Piece]) -> Iterator[tuple[str, Piece]]:
-        """Each piece with its split. A hash of the text decides, so copies of a document stay together."""
-        split, seen = "train", 0
+        """Yields each piece with its split. A hash of the text decides, so copies of a document stay together."""
+        split = TRAIN
+        seen = 0
         for piece in pieces:
-            if self.tail_from is None and not piece.context and self.options.validation:
+            begins_record = not (piece.context or piece.repeats_conversation)
+            if self.tail_from is None and begins_record and self.options.validation:
                 held_out = zlib.crc32(hashlib.sha256(piece.text.encode()).digest()) / 2**32
-                split = VALIDATION if held_out < self.options.validation else "train"
+                split = VALIDATION if held_out < self.options.validation else TRAIN
             elif self.tail_from is not None and 0 <= (cut := self.tail_from - seen) < len(piece.text):
                 yield split, Piece(piece.text[:cut], piece.context, True)
-                split, seen, piece = VALIDATION, seen + cut, Piece(piece.text[cut:], "", piece.ends_document)
+                split = VALIDATION
+                seen += cut
+                piece = Piece(piece.text[cut:], "", piece.ends_document)
             seen += len(piece.text)
             yield split, piece
 
@@ -131,19 +136,29 @@ class Preparation:
         # Tokens from before these existed keep their recipe, unless they took a table for one document.
         later: list[object] = [name for name in ("bos", "special_tokens") if getattr(options, name)]
         later += sorted({"csv", "tsv"} & set(map(kind_of, files)))
-        later += [self.tokenizer.extras.chat_template, self.tokenizer.named_tokens] if options.chat else []
+        if options.separator is not None:
+            later.append(options.separator)
+        if options.chat:
+            templates = self.tokenizer.extras.chat_templates
+            later += [CHAT_RULES, templates, self.tokenizer.named_tokens, sorted(options.ignore_field)]
         return _digest(facts, options.text_field, options.validation, options.skip_bad_records, *later)
 
-    def _tokenizer(self) -> Tokenizer:
-        if self.options.tokenizer.lower() != "bpe":
-            require(self.options.vocab_size is None, "--vocab-size is for --tokenizer bpe, which trains one")
-            return load_tokenizer(self.options.tokenizer, self.options.eos_id)
+    def _named_tokenizer(self) -> Tokenizer:
+        require(self.options.vocab_size is None, "--vocab-size is for --tokenizer bpe, which trains one")
+        return load_tokenizer(self.options.tokenizer, self.options.eos_id)
+
+    def _trained_tokenizer(self) -> Tokenizer:
+        """Trains a tokenizer on the input, unless an earlier run has."""
         require(self.options.eos_id is None, "--tokenizer bpe makes its own EOS; leave out --eos-id")
         vocab_size = self.options.vocab_size or 32768
         self.trained_on = _digest(self._describe(self.files), vocab_size)
-        saved = self.folders["train"] / TOKENIZER_FILE
-        if read_sidecar(self.folders["train"] / "part-00000-000.npy").get("trained_on") == self.trained_on:
-            return load_tokenizer(saved.url)
+        for folder in (self.output.final[TRAIN], self.output.waiting[TRAIN]):
+            sidecar = read_sidecar(folder / "part-00000-000.npy")
+            if sidecar.get("trained_on") == self.trained_on and (folder / TOKENIZER_FILE).exists():
+                saved = load_tokenizer((folder / TOKENIZER_FILE).url)
+                if saved.digest == sidecar["tokenizer"]:
+                    return saved
+
         # A corpus is too large to train on whole: each file gives its start, in proportion to its size.
         total = max(1, sum(stat.size for stat in self.stats.values()))
 
@@ -151,86 +166,72 @@ class Preparation:
             for file in self.files:
                 budget = BPE_SAMPLE_CHARS * self.stats[file].size / total
                 for split, piece in self._labelled(self.reader.pieces(file)):
-                    if split == "train":
+                    if split == TRAIN:
                         yield piece.text
                     if (budget := budget - len(piece.text)) <= 0:
                         break
 
-        tokenizer = train_bpe(sample(), vocab_size, self.options.bos)
-        self.totals.clear()
-        return tokenizer
+        return train_bpe(sample(), vocab_size, self.options.bos)
 
     def run(self) -> Counter[str]:
         groups = _groups(self.files, lambda file: self.stats[file].size, PART_BYTES)
         parts = {f"part-{number:05d}": files for number, files in enumerate(groups)}
+        require(parts, self.empty)
         separators = [index for index in (self.tokenizer.eos_id, self.tokenizer.bos_id) if index is not None]
         recipes = {
             part: _digest(self._describe(files), self.tokenizer.digest, *separators) for part, files in parts.items()
         }
-        self._clear_other_output(recipes)
+        self.output.begin(recipes, self.options.overwrite)
+
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Tokenizing", total=sum(stat.size for stat in self.stats.values()))
             for part, files in parts.items():
                 self._write_part(part, files, recipes[part], lambda n: bar.advance(task, n))
+
         require(self.totals["train_tokens"] + self.totals["validation_tokens"], self.empty)
-        for split in self.folders if self.options.validation else ():
+        for split in (TRAIN, VALIDATION) if self.options.validation else ():
             require(self.totals[f"{split}_tokens"], f"no document fell into the {split} split; change --validation")
-        for folder in self.folders.values() if self.options.validation else [self.folders["train"]]:
-            self.tokenizer.save(folder)  # Its extras may have changed, although no shard had to.
-        return self.totals + Counter(vocab_size=self.tokenizer.vocab_size)
+        self.output.finish(self.tokenizer)
+        return self.totals + self.skipped.counts + Counter(vocab_size=self.tokenizer.vocab_size)
 
-    def _clear_other_output(self, recipes: dict[str, str]) -> None:
-        """Tokens from other input would be matched by the same glob, and trained on."""
-        has_text = False
-        for folder in self.folders.values():
-            names = folder.children()
-            stale = [
-                name
-                for name in names
-                if (match := _SHARD.fullmatch(name))
-                and (match[1] not in recipes or name + SIDECAR_SUFFIX in names)
-                and read_sidecar(folder / name).get("recipe", "") != recipes.get(match[1])
-            ]
-            if stale:
-                require(
-                    self.options.overwrite,
-                    f"{folder / stale[0]} was made from other input or with other options; "
-                    "use another --out, or pass --overwrite",
-                )
-                # Bad input must not cost the tokens that are already there, so all of it is read first.
-                has_text = has_text or sum(1 for file in self.files for _ in self.reader.pieces(file)) > 0
-                require(has_text, self.empty)
-                self.totals.clear()
-                folder.delete([name + suffix for suffix in (*_BESIDE_A_SHARD, "") for name in stale])
-
-    def _finished(self, shard: str, recipe: str) -> dict | None:
-        """The sidecar of a shard, if all of the shard is there."""
-        sidecars = {split: read_sidecar(folder / shard) for split, folder in self.folders.items()}
-        sidecar = sidecars["train"]
+    def _whole_shard(self, shard: str, recipe: str, folders: Folders) -> dict | None:
+        """Returns the sidecar of a shard, if all of the shard is in these folders."""
+        sidecar = read_sidecar(folders[TRAIN] / shard)
         if sidecar.get("recipe") != recipe:
             return None
-        for split, folder in self.folders.items():
-            tokens, documents = (sidecar["counts"].get(f"{split}_{kind}", 0) for kind in ("tokens", "documents"))
+        for split, folder in folders.items():
+            tokens = sidecar["counts"].get(f"{split}_tokens", 0)
+            if not tokens:
+                continue
             sizes = {"": tokens * self.dtype.itemsize}
-            sizes |= {MASK_SUFFIX: tokens, LENGTHS_SUFFIX: 4 * documents} if self.options.chat else {}
-            for suffix, size in sizes.items():
-                file = folder / (shard + suffix)
-                if size and not (sidecars[split] and file.exists() and file.stat().size == size):
-                    return None
+            if self.options.chat:
+                sizes |= {MASK_SUFFIX: tokens, LENGTHS_SUFFIX: 4 * sidecar["counts"][f"{split}_documents"]}
+            files = {folder / (shard + suffix): size for suffix, size in sizes.items()}
+            has_files = all(file.exists() and file.stat().size == size for file, size in files.items())
+            if not has_files or read_sidecar(folder / shard).get("recipe") != recipe:
+                return None
         return sidecar
 
     def _write_part(self, part: str, files: list[Location], recipe: str, advance: Callable[[int], None]) -> None:
+        """Writes those of a part's shards that an earlier run has not."""
         pieces = self._labelled(chain.from_iterable(self.reader.pieces(file, advance) for file in files))
         batches = _groups(pieces, lambda item: len(item[1].text) + 64, BATCH_CHARS)
         consumed = 0
         for number in count():
             shard = f"{part}-{number:03d}.npy"
-            if not (sidecar := self._finished(shard, recipe)):
+            for folders in (self.output.final, self.output.waiting):
+                if sidecar := self._whole_shard(shard, recipe, folders):
+                    break
+            else:
+                folders = self.output.target
                 start = number * SHARD_BATCHES - consumed
                 sidecar = self._write_shard(shard, islice(batches, start, start + SHARD_BATCHES), recipe)
                 consumed = (number + 1) * SHARD_BATCHES
+
             if sidecar:
+                has_validation = sidecar["counts"].get(f"{VALIDATION}_tokens")
+                self.output.keep(shard, folders, [TRAIN, VALIDATION] if has_validation else [TRAIN])
                 self.totals.update(sidecar["counts"])
             if not sidecar or sidecar["last"]:
                 advance(0 if consumed else sum(self.stats[file].size for file in files))
@@ -244,9 +245,11 @@ class Preparation:
             if self.options.chat:
                 arrays = encode_chats(self.tokenizer, pieces, self.dtype)
             else:
-                arrays = {"": encode_text(self.tokenizer, pieces, self.dtype, self.options.special_tokens)}
+                arrays = {"": encode_text(self.tokenizer, pieces, self.dtype, bool(self.options.special_tokens))}
             counts = {"tokens": len(arrays[""]), "documents": sum(piece.ends_document for piece in pieces)}
-            counts |= {"targets": int(arrays[MASK_SUFFIX].sum())} if self.options.chat else {}
+            if self.options.chat:
+                counts["targets"] = int(arrays[MASK_SUFFIX].sum())
+                counts["conversations"] = sum(not piece.repeats_conversation for piece in pieces)
             results.append((split, arrays, counts))
         return results
 
@@ -257,19 +260,21 @@ class Preparation:
             outputs: dict[tuple[str, str], IO[bytes]] = {}
             # The tokenizer fills all cores while this thread reads the next batch and writes the last.
             running = [pool.submit(self._encode, batch) for batch in islice(batches, 1)]
+            if running:
+                self.output.begin_shard(shard)
             while running:
                 running += [pool.submit(self._encode, batch) for batch in islice(batches, 1)]
                 n_batches += 1
                 for split, arrays, added in running.pop(0).result():
                     for suffix, array in arrays.items():
                         if (split, suffix) not in outputs:
-                            file = self.folders[split] / (shard + suffix)
+                            file = self.output.target[split] / (shard + suffix)
                             outputs[split, suffix] = stack.enter_context(file.create())
                         outputs[split, suffix].write(array.tobytes())
                     counts.update({f"{split}_{kind}": number for kind, number in added.items()})
         if not n_batches:
             return None
-        for split in [VALIDATION, "train"] if (VALIDATION, "") in outputs else ["train"]:  # The train sidecar commits.
+        for split in [VALIDATION, TRAIN] if (VALIDATION, "") in outputs else [TRAIN]:  # The train sidecar commits.
             sidecar = {
                 "format": token_files.SIDECAR_FORMAT,
                 "version": token_files.PLAIN_SIDECAR_VERSION,
@@ -284,6 +289,6 @@ class Preparation:
                 "last": n_batches < SHARD_BATCHES,
             }
             sidecar |= {"version": token_files.SIDECAR_VERSION, "chat": True} if self.options.chat else {}
-            self.tokenizer.save(self.folders[split])
-            (self.folders[split] / (shard + SIDECAR_SUFFIX)).write(json.dumps(sidecar, indent=1).encode())
+            self.tokenizer.save(self.output.target[split])
+            (self.output.target[split] / (shard + SIDECAR_SUFFIX)).write(json.dumps(sidecar, indent=1).encode())
         return sidecar

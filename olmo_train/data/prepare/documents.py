@@ -2,21 +2,31 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import IO, NamedTuple
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.data.prepare import streams
+from olmo_train.data.prepare.options import PrepareOptions
 from olmo_train.data.prepare.records import RecordReader
-from olmo_train.storage import Location
+from olmo_train.data.prepare.skipped import BadRecordError, Skipped
+from olmo_train.storage import Location, StorageError
 
 MAX_LINE_BYTES = 64 << 20
 PIECE_CHARS = 64 << 10
+_COUNTED_CHUNKS = 256
 _KINDS = {"jsonl": "json", "ndjson": "json", "jsonlines": "json", "feather": "arrow"}
 _KINDS |= {kind: kind for kind in ("json", "csv", "tsv", "parquet", "arrow")}
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 # Tokenizers start a new token before a space between words, and after a newline between two lines.
 _LAST_BOUNDARY = re.compile(r".*(?:\w(?= \w)|\S\n(?=\w))", re.DOTALL)
+
+
+class _AmbiguousError(UserError):
+    """The file is sound, so it is never skipped; an option must say how to read it."""
 
 
 class Piece(NamedTuple):
@@ -26,6 +36,7 @@ class Piece(NamedTuple):
     context: str  # the text just before it, empty at the start of a document
     ends_document: bool
     answers: tuple[tuple[int, int], ...] = ()  # in a conversation, the characters that count in the loss
+    repeats_conversation: bool = False  # whether it is a further example of the conversation before it
 
 
 def kind_of(file: Location) -> str:
@@ -47,63 +58,138 @@ def _split(chunks: Iterator[str]) -> Iterator[Piece]:
         yield Piece(text, context, True)
 
 
+def _is_blank(piece: Piece) -> bool:
+    return piece.ends_document and piece.text.isspace()
+
+
+def _chunks(file: Location, raw: IO[bytes]) -> Iterator[str]:
+    """Yields the text of a file from its start."""
+    reader = io.TextIOWrapper(streams.decompressed(file, raw), encoding="utf-8-sig")
+    while chunk := reader.read(PIECE_CHARS):
+        require("\0" not in chunk, f"{file} is a binary file, not UTF-8 text: it has NUL bytes")
+        yield chunk
+    reader.detach()  # Or it would close the file.
+
+
+def _documents(chunks: Iterator[str], separator: str) -> Iterator[Iterator[str]]:
+    """Yields the chunks of each document of a text. A separator takes the newline after it along."""
+    pattern = re.compile(re.escape(separator) + "\n?")
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number = 0
+        pending = ""
+        for chunk in chain(chunks, [None]):
+            text = pending + (chunk or "")
+            # What may be the start of a separator waits for the next chunk.
+            settled = len(text) if chunk is None else max(0, len(text) - len(separator))
+            start = 0
+            while (found := pattern.search(text, start)) and found.start() < settled:
+                yield number, text[start : found.start()]
+                number += 1
+                start = found.end()
+            yield number, text[start:settled]
+            pending = text[max(start, settled) :]
+
+    for _, parts in groupby(numbered(), key=itemgetter(0)):
+        yield map(itemgetter(1), parts)
+
+
+def _refusing(chunks: Iterator[str], tokens: Collection[str], file: Location) -> Iterator[str]:
+    """Yields the chunks of a text, unless it spells one of these tokens: only the user knows what that means."""
+    overlap = max(map(len, tokens))
+    tail = ""
+    for chunk in chunks:
+        text = tail + chunk
+        if token := next((token for token in tokens if token in text), None):
+            count = (text + "".join(islice(chunks, _COUNTED_CHUNKS))).count(token)
+            times = f"{count:,} time(s)" if next(chunks, None) is None else f"at least {count:,} time(s)"
+            raise _AmbiguousError(
+                f"{file} has {token} {times}. If that separates documents, pass --separator {shlex.quote(token)}; "
+                "to read every special token in the text as one, pass --special-tokens; and if it is ordinary "
+                "text, pass --no-special-tokens"
+            )
+        tail = text[-overlap:]
+        yield chunk
+
+
 class DocumentReader:
-    def __init__(self, text_field: str, on_bad_record: Callable[[str], None]) -> None:
-        """`on_bad_record` gets a message that names the record. If it returns, the record is skipped."""
-        self._fields: tuple[str, ...] = (text_field,)
-        self._on_bad_record = on_bad_record
+    def __init__(self, options: PrepareOptions, skipped: Skipped, end_tokens: Collection[str] = ()) -> None:
+        """`end_tokens` are those that a text file may have between its documents."""
+        self._options = options
+        self._skipped = skipped
+        self._fields: tuple[str, ...] = (options.text_field,)
+        is_decided = options.special_tokens is not None or options.separator is not None
+        self._end_tokens = () if is_decided else end_tokens
 
     def pieces(self, file: Location, advance: Callable[[int], None] = lambda _: None) -> Iterator[Piece]:
-        """`advance` is told of the file's bytes as they are read. Empty documents are left out."""
+        """Yields a file's documents, without the empty ones. `advance` is told of its bytes as they are read."""
         with file.open() as raw:
-            size, done = raw.seek(0, io.SEEK_END), 0
+            size = raw.seek(0, io.SEEK_END)
+            streams.require_downloaded(file, raw)
+            done = 0
+            n_pieces = 0
             try:
-                for number, piece in enumerate(self._read(file, raw)):
+                for piece in self._checked(file, raw):
                     yield piece
-                    if number % 64 == 0:
+                    if n_pieces % 64 == 0:
                         advance(raw.tell() - done)
                         done = raw.tell()
-            except UnicodeDecodeError:
-                raise UserError(f"{file} is not UTF-8 text; it is binary, or needs converting to UTF-8") from None
-            except streams.DECOMPRESSION_ERRORS as error:
-                raise UserError(f"{file} is damaged: {error}") from None
+                    n_pieces += 1
+            except (StorageError, BadRecordError, _AmbiguousError):
+                raise
+            except UserError as error:
+                if n_pieces:  # Only a whole file is skipped, so that none loses its end unseen.
+                    raise
+                self._skipped.file(str(error))
             advance(size - done)
 
+    def _checked(self, file: Location, raw: IO[bytes]) -> Iterator[Piece]:
+        try:
+            yield from self._read(file, raw)
+        except UnicodeDecodeError:
+            raise UserError(f"{file} is not UTF-8 text; it is binary, or needs converting to UTF-8") from None
+        except streams.DECOMPRESSION_ERRORS as error:
+            raise UserError(f"{file} is damaged: {error}") from None
+
     def _read(self, file: Location, raw: IO[bytes]) -> Iterator[Piece]:
-        kind, reader = kind_of(file), RecordReader(file, self._fields, MAX_LINE_BYTES, self._on_bad_record)
-        streams.require_downloaded(file, raw)
+        kind = kind_of(file)
+        reader = RecordReader(file, self._fields, MAX_LINE_BYTES, self._skipped.record)
         if kind in ("parquet", "arrow"):  # These compress their own content, whatever their names end in.
             records = reader.columnar(raw, kind)
         else:
             head = streams.decompressed(file, raw).read(streams.HEAD_BYTES)
             streams.require_text(file, head)
-            stream = streams.decompressed(file, raw)
             if kind == "text":
-                yield from self._text(file, stream)
+                yield from self._text(file, raw)
                 return
+            stream = streams.decompressed(file, raw)
             records = reader.json(stream, head) if kind == "json" else reader.table(stream, _DELIMITERS[kind])
         for place, record in records:
             yield from self._document(record, file, place)
 
-    def _text(self, file: Location, stream: IO[bytes]) -> Iterator[Piece]:
-        reader = io.TextIOWrapper(stream, encoding="utf-8-sig")
+    def _text(self, file: Location, raw: IO[bytes]) -> Iterator[Piece]:
+        if self._options.skip_bad_records:  # A file that is no text further on is skipped whole, so it is read twice.
+            for _ in _chunks(file, raw):
+                pass
 
-        def chunks() -> Iterator[str]:
-            while chunk := reader.read(PIECE_CHARS):
-                require("\0" not in chunk, f"{file} is a binary file, not UTF-8 text: it has NUL bytes")
-                yield chunk
-
-        yield from _split(chunks())
+        chunks = _chunks(file, raw)
+        if self._end_tokens:
+            chunks = _refusing(chunks, self._end_tokens, file)
+        if self._options.separator is None:
+            yield from _split(chunks)
+            return
+        for document in _documents(chunks, self._options.separator):
+            yield from (piece for piece in _split(document) if piece.context or not _is_blank(piece))
 
     def _document(self, record: object, file: Location, place: str) -> Iterator[Piece]:
         fields, name = record if isinstance(record, dict) else {}, self._fields[0]
         if not isinstance(text := fields.get(name), str):
             others = f"; its fields are {', '.join(fields):.200}" if fields and name not in fields else ""
-            self._on_bad_record(f"{file}, {place}: it has no text in the field {name!r} (--text-field){others}")
+            self._skipped.record(f"{file}, {place}: it has no text in the field {name!r} (--text-field){others}")
             return
         try:
             text.encode()
         except UnicodeEncodeError:
-            self._on_bad_record(f"{file}, {place}: its text holds half of a surrogate pair")
+            self._skipped.record(f"{file}, {place}: its text holds half of a surrogate pair")
             return
         yield from _split(text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))

@@ -1,7 +1,9 @@
 """Finds the files that hold the data, among all that a folder or a glob has."""
 
+import os
 import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 
 from olmo_train.base.console import warn
 from olmo_train.base.errors import require
@@ -45,24 +47,49 @@ def _not_data(files: list[Location]) -> set[Location]:
     return set(filter(is_passed_over, files))
 
 
-def _warn_of_mixed_splits(name: str, files: list[Location]) -> None:
-    by_split = {
-        _SPLITS.get(re.split(r"[-_.]", part.lower())[0]): file
-        for file in files
-        if kind_of(file) != "text"
-        for part in (file.parent.name, file.name)
-    }
-    if "train" in by_split and "held" in by_split:
-        warn(f"{name} has a held-out split, which is read too ({by_split['held']}); to leave it out, name the others")
+def _split_of(file: Location) -> str | None:
+    """Returns "train" or "held" for a dataset's file whose name, or whose folder's name, begins with a split's."""
+    first_words = (re.split(r"[-_.]", name.lower())[0] for name in (file.name, file.parent.name))
+    splits = (_SPLITS[word] for word in first_words if word in _SPLITS)
+    return None if kind_of(file) == "text" else next(splits, None)
 
 
-def find_inputs(inputs: list[str], is_output: Callable[[str], object]) -> tuple[list[Location], list[Location]]:
-    """Returns the files to read, each once, in the order given and by name within a folder; and those passed over.
+def _held_out(files: list[Location]) -> set[Location]:
+    """Returns the files of a dataset's test and validation splits, if its training split is there too."""
+    splits = {file: _split_of(file) for file in files}
+    return {file for file in files if splits[file] == "held"} if "train" in splits.values() else set()
 
-    A file that is named is always read. `is_output` tells by its name a file that `prepare` wrote.
+
+def _begins_with(parts: list[str], pattern: list[str]) -> bool:
+    """Returns whether a path begins with names that match a glob's, in which `**` spans folders."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_begins_with(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _begins_with(parts[1:], pattern[1:])
+
+
+def _is_excluded(file: Location, given: Location, pattern: str) -> bool:
+    """Returns whether a glob matches a file or a folder that it is in, in any letter case."""
+    names = [name for name in pattern.lower().split("/") if name not in ("", ".")]
+    path = file.url
+    if len(names) == 1:  # The folders above an input are not the user's to choose, so a bare name skips them.
+        path = path.removeprefix(re.split(r"[*?[]", given.url)[0].rpartition("/")[0])
+    elif "://" not in path:
+        path = os.path.abspath(path)  # noqa: PTH100
+    return _begins_with([name for name in path.lower().split("/") if name], ["**", *names])
+
+
+def find_inputs(
+    inputs: list[str], exclude: list[str], is_output: Callable[[str], object]
+) -> tuple[list[Location], dict[Location, str]]:
+    """Returns the files to read, each once, in the order given and by name within a folder; and the others, with why.
+
+    A file that is named is read, unless it is excluded. `is_output` tells by its name a file that `prepare` wrote.
     """
     files: list[Location] = []
-    passed_over: set[Location] = set()
+    passed_over: dict[Location, str] = {}
+    unused_patterns = set(exclude)
     for name in inputs:
         named = locate(name)
         matches = named.glob()
@@ -70,11 +97,23 @@ def find_inputs(inputs: list[str], is_output: Callable[[str], object]) -> tuple[
         found = sorted(set(named.match(["**"]))) if matches == [named] and not is_file else matches
         require(found, f"{named} does not exist, or is a folder with no files")
         found = [file for file in found if not is_output(file.name)]
-        if is_file and len(inputs) > 1 and _is_card(named):
+
+        excluded = set()
+        for pattern in exclude:
+            if matched := {file for file in found if _is_excluded(file, named, pattern)}:
+                excluded |= matched
+                unused_patterns.discard(pattern)
+
+        if is_file and len(inputs) > 1 and not excluded and _is_card(named):
             warn(f"{named} looks like a dataset's card, and is read as text; name the folder to pass over it")
-        others = set() if is_file else _not_data(found)
-        data = [file for file in found if file not in others]
-        _warn_of_mixed_splits(name, data)
-        files += data
-        passed_over |= others
-    return list(dict.fromkeys(files)), sorted(passed_over.difference(files))
+        not_data = set() if is_file else _not_data(found) - excluded
+        data = [file for file in found if file not in not_data and file not in excluded]
+        held_out = _held_out(data)
+        files += [file for file in data if file not in held_out]
+        passed_over |= dict.fromkeys(held_out, "which is in a held-out split")
+        passed_over |= dict.fromkeys(not_data, "which is not data")
+
+    for pattern in sorted(unused_patterns):
+        warn(f"--exclude {pattern} matches no file")
+    unique = dict.fromkeys(files)
+    return list(unique), {file: why for file, why in sorted(passed_over.items()) if file not in unique}

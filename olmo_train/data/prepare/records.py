@@ -10,6 +10,7 @@ from itertools import chain
 from typing import IO
 
 from olmo_train.base.errors import UserError, require
+from olmo_train.data.prepare.arrow_values import as_written
 from olmo_train.storage import Location
 
 Records = Iterator[tuple[str, object]]  # where a record is, such as "line 3", and the record
@@ -144,9 +145,10 @@ class RecordReader:
         try:
             width, line = len(next(rows)), line + 1
             for row in rows:
-                if len(row) == width:
+                is_blank = not "".join(row).strip()
+                if len(row) == width and not is_blank:
                     yield f"line {line}", {field: row[column] for field, column in columns.items()}
-                elif "".join(row).strip():
+                elif not is_blank:
                     self.on_bad_record(f"{self.file}, line {line}: it has {len(row)} fields, and the header {width}")
                 line = blank_lines + rows.line_num + 1
         except csv.Error as error:
@@ -168,7 +170,9 @@ class RecordReader:
         raise self._no_column(max(headers.values(), key=len))
 
     def _no_column(self, names: list[str]) -> UserError:
-        wanted = " or ".join(map(repr, self.fields)) + " (--text-field)" * (len(self.fields) == 1)
+        wanted = " or ".join(map(repr, self.fields[:4]))  # The others alone make no conversation.
+        if len(self.fields) == 1:
+            wanted += " (--text-field)"
         return UserError(f"{self.file} has no column {wanted}, only {', '.join(names):.200}")
 
     def columnar(self, raw: IO[bytes], kind: str) -> Records:
@@ -193,6 +197,8 @@ class RecordReader:
             if not (present := [field for field in self.fields if field in schema.names]):
                 raise self._no_column(schema.names)
             rows = (row for batch in batches for row in batch.select(present).to_pylist())
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+            types = {field: schema.field(field).type for field in present}
+            for number, row in enumerate(rows, 1):
+                yield f"row {number}", {field: as_written(row[field], types[field]) for field in present}
         except pyarrow.ArrowException as error:
             raise UserError(f"{self.file} is not a readable {kind.capitalize()} file: {error}") from None

@@ -1,7 +1,10 @@
-"""The tokens that `prepare` puts around each document: checks them, and says what they are."""
+"""The tokens that `prepare` puts around each document: chooses them, and says what they are."""
+
+from dataclasses import replace
 
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
+from olmo_train.data.prepare.options import PrepareOptions
 from olmo_train.data.tokenizer import USUAL_EOS, Tokenizer
 
 
@@ -20,18 +23,49 @@ def describe_turn_ends(tokenizer: Tokenizer) -> str:
     return f"The assistant's text counts in the loss, with the {ends} that ends its turn."
 
 
-def check_separators(tokenizer: Tokenizer, name: str) -> None:
-    """Refuses a tokenizer that lacks one, and warns of those that its model would read otherwise."""
-    eos_id, bos_id, vocab_size = tokenizer.eos_id, tokenizer.bos_id, tokenizer.vocab_size
-    if eos_id is None:
+def _end_of_text_id(tokenizer: Tokenizer, name: str) -> int:
+    """Returns the token that ends a document. An instruct model's EOS ends a turn instead."""
+    if tokenizer.eos_id is None:
         raise UserError(f"cannot tell which token of {name} is EOS; give --eos-id")
-    require(eos_id in range(vocab_size), f"--eos-id {eos_id} is outside the vocabulary of {vocab_size}")
-    require(bos_id is not None or not tokenizer.extras.bos, f"--bos: the tokenizer {name} has no BOS token")
-    if tokenizer.is_chat_marker(eos := tokenizer.engine.id_to_token(eos_id) or ""):
-        usual = tokenizer.first_id(*USUAL_EOS)
-        other = "another with --eos-id" if usual is None else f"{_spell(tokenizer, usual)} with --eos-id {usual}"
-        warn(f"documents end with {eos}, a chat marker for the end of a turn; for plain text, choose {other}")
-    if bos_id is not None and tokenizer.is_chat_marker(bos := tokenizer.engine.id_to_token(bos_id) or ""):
-        warn(f"documents begin with {bos}, a chat marker for the start of a turn; for plain text, leave out --bos")
-    if bos_id is None and (own := tokenizer.template_bos_id) is not None:
+    eos = tokenizer.engine.id_to_token(tokenizer.eos_id) or ""
+    usual = tokenizer.first_id(*(token for token in USUAL_EOS if tokenizer.first_id(token) in tokenizer.added_ids))
+
+    ends_turns = eos not in USUAL_EOS and "eos_token" in (tokenizer.extras.chat_template or "")
+    if not (tokenizer.is_chat_marker(eos) or (ends_turns and usual is not None)):
+        return tokenizer.eos_id
+    if usual is None:
+        raise UserError(
+            f"the EOS of {name}, {_spell(tokenizer, tokenizer.eos_id)}, ends a turn of a chat, and it has no "
+            "end-of-text token. Name the token that ends a document with --eos-id"
+        )
+    return usual
+
+
+def _keeping_its_stop_token(tokenizer: Tokenizer) -> Tokenizer:
+    """Lists the tokenizer's own EOS among the model's stop tokens, if nothing else says where an answer ends."""
+    own = tokenizer.first_id(tokenizer.extras.token("eos"))
+    if own is None or own == tokenizer.eos_id or tokenizer.extras.eos_ids:
+        return tokenizer
+    if not (tokenizer.extras.chat_template or tokenizer.is_chat_marker(tokenizer.engine.id_to_token(own) or "")):
+        return tokenizer
+    token_ids = tokenizer.extras.token_ids | {"eos_token_id": own}
+    return replace(tokenizer, extras=replace(tokenizer.extras, token_ids=token_ids))
+
+
+def for_documents(tokenizer: Tokenizer, options: PrepareOptions) -> Tokenizer:
+    """Returns the tokenizer with the tokens that go around each document, or refuses one that lacks them."""
+    name = options.tokenizer
+    eos_id = _end_of_text_id(tokenizer, name) if options.eos_id is None else options.eos_id
+    size = tokenizer.vocab_size
+    require(eos_id in range(size), f"--eos-id {eos_id} is outside the vocabulary of {size}")
+    tokenizer = _keeping_its_stop_token(replace(tokenizer.with_bos(options.bos), eos_id=eos_id))
+
+    if options.bos:
+        if tokenizer.bos_id is None:
+            raise UserError(f"--bos: the tokenizer {name} has no BOS token")
+        bos = tokenizer.engine.id_to_token(tokenizer.bos_id) or ""
+        is_marker = tokenizer.is_chat_marker(bos) and tokenizer.template_bos_id is None
+        require(not is_marker, f"the BOS of {name}, {bos}, begins a turn of a chat and no document; leave out --bos")
+    elif (own := tokenizer.template_bos_id) is not None:
         warn(f"{name} begins a text with {_spell(tokenizer, own)}; to go on from a model that has it, pass --bos")
+    return tokenizer

@@ -1,0 +1,184 @@
+"""Finds the text that counts in the loss: from the end of each generation prompt through the token that ends the turn.
+
+That is what the model must generate. Many templates spell an answer otherwise once more messages follow: they drop its
+reasoning, or end it with another token. Such an answer gets an example of its own, in which it is the last message.
+"""
+
+import os.path
+from typing import NamedTuple
+
+from olmo_train.data.chat.conversation import REASONING_FIELDS, BadChatError, Chat, Message
+from olmo_train.data.chat.template import BLANK, ChatTemplate
+
+Span = tuple[int, int]  # of characters
+THINK = "<think>"
+END_THINK = "</think>"
+_QUESTION_END = "\ue003\ue004\ue005"  # Marks where the message before an answer ends.
+_ANY_END = "\ue006"  # Stands for any token that ends a turn.
+_BLANK_ANSWER = {"role": "assistant", "content": BLANK}
+
+
+class Example(NamedTuple):
+    text: str
+    answers: list[Span]  # in order
+
+
+class _Answer(NamedTuple):
+    """A conversation up to an answer, as the model would be prompted with it and would have to go on."""
+
+    text: str
+    start: int
+    end_token: Span
+
+
+def _shared_start(*texts: str) -> str:
+    """Returns the longest text that all of these begin with."""
+    return os.path.commonprefix(texts)  # noqa: RUF071
+
+
+def _split_thought(message: Message) -> tuple[str, str]:
+    """Returns an answer's reasoning, whether that has a field or is within the content, and the rest of the content."""
+    reasoning = "".join(str(message[field]) for field in REASONING_FIELDS if field in message)
+    thought, has_thought, content = (message["content"] or "").rpartition(END_THINK)
+    return reasoning + (thought.lstrip().removeprefix(THINK).lstrip() if has_thought else ""), content
+
+
+class AnswerFinder:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+
+    def examples(self, chat: Chat) -> list[Example]:
+        """Returns one example that holds all the answers to learn or, if the template rewrites some, several."""
+        whole = Example(self._template.render(chat), [])
+        examples = [whole]
+        for turn in reversed(chat.learnt):
+            answer = self._answer(chat, turn, whole.text)
+            for example in (whole, examples[-1]):
+                if span := self._find(answer, example.text, chat, turn):
+                    example.answers.insert(0, span)
+                    break
+            else:
+                examples.append(Example(answer.text, [(answer.start, answer.end_token[1])]))
+
+            # Spelling each turn apart takes time in the square of their number, which most conversations are spared.
+            if turn == chat.learnt[-1] and whole.answers and (earlier := self._plain_answers(chat, whole.text)):
+                return [Example(whole.text, earlier + whole.answers)]
+        return [example for example in reversed(examples) if example.answers]
+
+    def _answer(self, chat: Chat, turn: int, whole: str) -> _Answer:
+        """Spells the conversation with the message `turn` as its last. `whole` is the text of all of it."""
+        render = self._template.render
+        is_last = turn == len(chat.messages) - 1
+        text = whole if is_last else render(chat.with_messages(chat.messages[: turn + 1]))
+
+        if turn == 0:  # Nothing prompts a greeting.
+            start = len(_shared_start(text, render(chat.with_messages([_BLANK_ANSWER]))))
+        else:
+            prompt = render(chat.with_messages(chat.messages[:turn]), add_generation_prompt=True)
+            start = len(prompt)
+            if not text.startswith(prompt):
+                text, start = self._joined_to_prompt(chat, turn, prompt, text)
+
+        ends = list(self._template.turn_end.finditer(text, start))
+        if not ends:
+            raise BadChatError(f"the chat template does not end its message {turn + 1} with an end-of-turn token")
+        return _Answer(text, start, ends[-1].span())
+
+    def _alike(self, text: str) -> str:
+        """Returns a text with all tokens that end a turn spelled alike."""
+        return self._template.turn_end.sub(_ANY_END, text)
+
+    def _after_question(self, chat: Chat, turn: int, answer: Message | None) -> str:
+        """Returns the text that follows the message before `turn`: with this answer, or else the generation prompt.
+
+        Any token that ends that message is spelled alike, since some templates have another for the last message.
+        """
+        *earlier, question = chat.messages[:turn]
+        messages = [*earlier, question | {"content": (question["content"] or "") + _QUESTION_END}]
+        if answer is not None:
+            messages.append(answer)
+        text = self._template.render(chat.with_messages(messages), add_generation_prompt=answer is None)
+        tail = text.rpartition(_QUESTION_END)[2]
+        end = self._template.turn_end.match(tail)
+        return _ANY_END + tail[end.end() :] if end else tail
+
+    def _joined_to_prompt(self, chat: Chat, turn: int, prompt: str, text: str) -> tuple[str, int]:
+        """Returns a text and the start of its answer, for an answer whose own `text` does not begin with its prompt."""
+        message = chat.messages[turn]
+        opening = self._after_question(chat, turn, None)
+        reply = self._after_question(chat, turn, message)
+        if reply.startswith(opening) and text.endswith(answer := reply[len(opening) :]):
+            # They differ further up. Mistral's template has the system prompt only where it asks for an answer.
+            start = len(text) - len(answer)
+            loses_text = len(self._alike(text[:start])) < len(self._alike(prompt))
+            return (prompt + answer, len(prompt)) if loses_text else (text, start)
+
+        # The prompt says more than the template puts before an answer. Most often, it opens a thought.
+        header = _shared_start(opening, reply, self._after_question(chat, turn, _BLANK_ANSWER))
+        if any(end.end() > len(header) for end in self._template.turn_end.finditer(opening)):
+            raise BadChatError(f"the chat template's generation prompt does not lead to its message {turn + 1}")
+
+        thought, content = _split_thought(message)
+        if not opening.rstrip().endswith(THINK):
+            if thought.strip():
+                raise BadChatError(
+                    f"its message {turn + 1} has reasoning, but the chat template's generation prompt leaves no room "
+                    "for any; turn thinking on in its 'chat_template_kwargs', or with --chat-template-kwargs"
+                )
+            return prompt + reply[len(header) :], len(prompt)
+
+        bare = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+        if message["content"]:
+            bare["content"] = content
+        rest = self._after_question(chat, turn, bare)[len(header) :]
+        return prompt + thought + END_THINK + rest.split(END_THINK, 1)[-1], len(prompt)
+
+    def _find(self, answer: _Answer, text: str, chat: Chat, turn: int) -> Span | None:
+        """Returns where a longer text has this answer, right after its prompt and ended by a token that stops."""
+        if not text.startswith(answer.text[: answer.start]):
+            return None
+
+        body = answer.text[answer.start : answer.end_token[0]]
+        if turn and not text.startswith(body, answer.start):
+            # Qwen3's template opens only the last answer with an empty thought, and the model may do without one.
+            opening = self._after_question(chat, turn, None)
+            before_answer = self._after_question(chat, turn, _BLANK_ANSWER).partition(BLANK)[0]
+            body = body.removeprefix(before_answer.removeprefix(opening))
+
+        end = self._template.turn_end.match(text, answer.start + len(body))
+        return (answer.start, end.end()) if end and text.startswith(body, answer.start) else None
+
+    def _plain_answers(self, chat: Chat, text: str) -> list[Span] | None:
+        """Finds all answers but the last at once, if they are only text that the template keeps as it is."""
+        turns = chat.learnt[:-1]
+        if not turns or turns[0] == 0 or any(chat.messages[turn].keys() != {"role", "content"} for turn in turns):
+            return None
+
+        messages = list(chat.messages)
+        for turn in turns:
+            messages[turn] = _BLANK_ANSWER
+        between = self._template.render(chat.with_messages(messages)).split(BLANK)
+        if len(between) != len(turns) + 1 or not text.startswith(between[0]):
+            return None
+
+        opening = self._alike(self._after_question(chat, turns[0], None))
+        if not opening:
+            return None
+
+        spans = []
+        start = len(between[0])
+        for turn, before, after in zip(turns, between, between[1:], strict=False):
+            content = chat.messages[turn]["content"]
+            forms = (content, content.lstrip("\n"), content.lstrip(), content.rstrip(), content.strip())
+            answer = next((form for form in forms if text.startswith(form + after, start)), None)
+            end = self._template.turn_end.search(after)
+            if answer is None or not end or after[: end.start()].strip():
+                return None
+
+            # Between the prompt and the answer there may be white space, which the model generates too.
+            _, is_prompted, space = self._alike(before).rpartition(opening)
+            if not is_prompted or space.strip():
+                return None
+            spans.append((start - len(space), start + len(answer) + end.end()))
+            start += len(answer) + len(after)
+        return spans if start == len(text) else None
