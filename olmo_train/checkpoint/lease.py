@@ -14,13 +14,12 @@ from typing import TYPE_CHECKING
 
 from olmo_train.base.console import say
 from olmo_train.base.errors import UserError
-from olmo_train.storage import LocalLocation, Location, MissingError, StorageError
+from olmo_train.storage import Location, MissingError, StorageError
 
 if TYPE_CHECKING:  # It loads torch, which a report does not need.
     from olmo_train.job.world import Hosts
 
 LEASE_FOLDER = "lease"
-_SINGLE_REQUEST_BYTES = 16 << 20
 _FRESH_SECONDS = 0.5
 _RELEASE_SECONDS = 5.0
 
@@ -64,16 +63,10 @@ class Lease:
         file.write(data)
 
     def create(self, file: Location, data: bytes | memoryview) -> None:
-        """Writes a file that does not exist yet, so that a write which is under way cannot harm a newer job.
-
-        That job cancels unfinished local files and multipart uploads. It cannot cancel a single request,
-        so those are conditional.
-        """
+        """Writes a file that does not exist yet. However late it arrives, it cannot replace a newer job's."""
         self.check()
         try:
-            if isinstance(file, LocalLocation) or len(data) > _SINGLE_REQUEST_BYTES:
-                file.write(data)
-            elif not file.write_new(bytes(data)):
+            if not file.write_new(data):
                 raise StorageError(f"{file} already exists")
         except StorageError:
             self.check()  # Names the cause, if it was a newer job.
@@ -99,6 +92,11 @@ class Lease:
 
 def _numbers(run: Location) -> list[int]:
     return sorted(int(name) for name in (run / LEASE_FOLDER).children() if name.isdecimal())
+
+
+def has_holder(run: Location) -> bool:
+    """Returns whether a job is running in this folder, or was killed there."""
+    return bool(_numbers(run))
 
 
 def _newest_holder(run: Location) -> str | None:

@@ -7,12 +7,14 @@ from contextlib import contextmanager, suppress
 from olmo_train.base.console import warn
 from olmo_train.checkpoint.lease import Lease
 from olmo_train.checkpoint.manifest import CONFIG_FILE, MANIFEST, Permanent, has_manifest, step_folder, step_folders
+from olmo_train.checkpoint.row_note import NOTE_FILE
+from olmo_train.checkpoint.run_folder import UNWRITTEN_ROWS_FILE
 from olmo_train.config.loop import CheckpointConfig
 from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.storage import Location, MissingError, StorageError
 
 _TENSOR_FILE = re.compile(r"(model|optim)-\d{5,}\.safetensors(\.sums)?")
-_SMALL_FILES = (CONFIG_FILE, TOKENIZER_FILE)
+_SMALL_FILES = (CONFIG_FILE, TOKENIZER_FILE, NOTE_FILE, UNWRITTEN_ROWS_FILE)
 _OUR_PATH = re.compile(rf"metrics\.jsonl|step\d+/({'|'.join([_TENSOR_FILE.pattern, MANIFEST, *_SMALL_FILES])})")
 _PERMANENT_EVERY = re.compile(rb"^checkpoint:\n(?:  .*\n)*?  permanent_every: (\d+)$", re.MULTILINE)
 # Each save deletes the partial folders before it, so only the newest few can be partial.
@@ -54,8 +56,13 @@ class Retention:
     It lists the run folder once and then tracks it in memory, so that a save costs the same at any age.
     """
 
-    def __init__(self, lease: Lease, config: CheckpointConfig, permanent: Permanent) -> None:
-        self._lease, self._run, self._config, self.permanent = lease, lease.run, config, permanent
+    def __init__(self, lease: Lease, config: CheckpointConfig, permanent: Permanent, origin: int | None) -> None:
+        """`origin` is the step that holds the weights from `load_path`. It does not count among the newest `keep`."""
+        self._lease = lease
+        self._run = lease.run
+        self._config = config
+        self.permanent = permanent
+        self._origin = origin
         self._complete: set[int] = set()
         self._saved_by_others: set[int] = set()
         self._damaged: set[int] = set()  # These stay until a save has succeeded.
@@ -79,8 +86,14 @@ class Retention:
         self._saved_by_others.discard(newest)
         self._unwanted = (self._unwanted | self._damaged) - {newest}
         self._damaged = set()
+
         steps = sorted(self._complete, reverse=True)
-        kept = {*steps[: self._config.keep], *[s for s in steps if return_to is not None and s <= return_to][:1]}
+        kept = {newest, *steps[: self._config.keep]}
+        if self._config.keep is not None and self._origin != newest:
+            kept -= {self._origin}
+        if return_to is not None:
+            kept.update([step for step in steps if step <= return_to][:1])
+
         with _warning_on_failure("clear old checkpoints"):
             self._give_up([step for step in steps if step not in kept and not self._is_permanent(step)])
             self._delete_unwanted()

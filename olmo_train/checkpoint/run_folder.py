@@ -9,6 +9,7 @@ from olmo_train.checkpoint.manifest import CONFIG_FILE
 from olmo_train.storage import Location, MissingError, StorageError
 
 VERSION = 2
+UNWRITTEN_ROWS_FILE = "unwritten-metrics.jsonl"  # in a step folder
 _FIRST_LINE = b"# olmo_train run folder, format version "
 
 
@@ -24,6 +25,15 @@ def probe_folder(run: Location) -> None:
 
 def write_run_config(lease: Lease, config_text: bytes) -> None:
     lease.write(lease.run / CONFIG_FILE, b"%s%d\n%s" % (_FIRST_LINE, VERSION, config_text))
+
+
+def read_run_config(run: Location) -> str | None:
+    """Returns the config of the last job that trained in this folder, or None if it is no run folder."""
+    try:
+        content = (run / CONFIG_FILE).read()
+    except MissingError:
+        return None
+    return content.decode(errors="replace") if content.startswith(_FIRST_LINE) else None
 
 
 def check_version(run: Location) -> None:

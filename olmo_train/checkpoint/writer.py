@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
@@ -26,7 +27,9 @@ from olmo_train.checkpoint.snapshot import Place, Snapshot
 from olmo_train.job.world import Hosts
 from olmo_train.storage import Location, StorageError
 
-MIN_ATTEMPTS = 3
+# How often a failing save is still tried once the next one is due, and when it is the job's last.
+ATTEMPTS_WHEN_AWAITED = 3
+ATTEMPTS_WHEN_LAST = 7
 FIRST_PAUSE_SECONDS = 1.0
 # What one rank wrote: its files, and by kind and name, where its part of each tensor lies.
 _Share = tuple[dict[str, FileRecord], dict[str, dict[str, Place]]]
@@ -60,6 +63,10 @@ def write_snapshot(
     return {name: FileRecord(len(snapshot.data), sha256, []), name + SUFFIX: FileRecord.of(sums)}
 
 
+def _pause_after(failures: int) -> float:
+    return FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 6)
+
+
 class BackgroundWriter:
     """Every rank makes the same calls. The hooks run on rank 0 alone."""
 
@@ -68,18 +75,22 @@ class BackgroundWriter:
         lease: Lease,
         hosts: Hosts,
         state: Callable[[], dict[str, dict[str, Piece]]],
-        small_files: dict[str, bytes],
+        small_files: Callable[[], dict[str, bytes]],
         may_be_infinite: set[str],
-        before_commit: Callable[[], None],
         on_failure: Callable[[str], None],
         on_giving_up: Callable[[int], None],
     ) -> None:
-        self._lease, self._hosts, self._state, self._small_files = lease, hosts, state, small_files
-        self._before_commit, self._on_failure, self._on_giving_up = before_commit, on_failure, on_giving_up
+        self._lease = lease
+        self._hosts = hosts
+        self._state = state
+        self._small_files = small_files
+        self._on_failure = on_failure
+        self._on_giving_up = on_giving_up
         self._may_be_infinite = may_be_infinite
         self._snapshots = {kind: Snapshot(pieces) for kind, pieces in state().items()}
         self._in_flight: Future[UserError | None] | None = None
         self._awaited = threading.Event()
+        self._is_last = False
 
     def save(self, manifest: Manifest, after_commit: Callable[[Manifest], None]) -> None:
         """Returns once the state is copied to host memory. `after_commit` gets `manifest` with its files."""
@@ -89,12 +100,29 @@ class BackgroundWriter:
                 self._snapshots[kind] = Snapshot(pieces)
             self._snapshots[kind].take(pieces)
         self._awaited.clear()
+        self._is_last = False
+        self._start(lambda: self._persist(manifest, after_commit))
+
+    def after_save(self, action: Callable[[], None]) -> None:
+        """Runs `action` on rank 0 as the last part of the save in flight, if that succeeds."""
+        save = self._in_flight
+
+        def then() -> UserError | None:
+            error = save.result() if save else None
+            if error is None:
+                action()
+            return error
+
+        if self._hosts.rank == 0:
+            self._start(then)
+
+    def _start(self, task: Callable[[], UserError | None]) -> None:
         outcome: Future[UserError | None] = Future()
         self._in_flight = outcome
 
         def work() -> None:
             try:
-                outcome.set_result(self._persist(manifest, after_commit))
+                outcome.set_result(task())
             except LeaseLostError as error:
                 outcome.set_result(error)
             except BaseException as error:
@@ -106,8 +134,9 @@ class BackgroundWriter:
     def is_busy(self) -> bool:
         return self._in_flight is not None and not self._in_flight.done()
 
-    def wait(self) -> UserError | None:
-        """Waits for the save in flight, and returns its error if it was given up."""
+    def wait(self, is_last: bool = False) -> UserError | None:
+        """Waits for the save in flight, and returns its error if it was given up. The last is tried for longer."""
+        self._is_last = is_last
         self._awaited.set()
         return self._in_flight.result() if self._in_flight else None
 
@@ -116,10 +145,11 @@ class BackgroundWriter:
         wait([self._in_flight] if self._in_flight else [], seconds)
 
     def _persist(self, manifest: Manifest, after_commit: Callable[[Manifest], None]) -> UserError | None:
-        """Writes the snapshot, and tries again after a failure until the next save is due or the run ends."""
-        folder, attempts = step_folder(self._lease.run, manifest.progress.step), 0
+        """Writes the snapshot. After a failure it tries again until it is awaited, and then a few times more."""
+        folder = step_folder(self._lease.run, manifest.progress.step)
+        failures = 0
+        awaited_failures = 0
         while True:
-            attempts += 1
             try:
                 written = self._write(folder, manifest)
                 break
@@ -127,19 +157,34 @@ class BackgroundWriter:
                 raise
             except UserError as error:
                 message = f"saving {folder} failed: {error}"
-                awaited = any(self._hosts.gather(self._awaited.is_set()))
-                give_up = not isinstance(error, StorageError) or (awaited and attempts >= MIN_ATTEMPTS)
-                if attempts == 1 and self._hosts.rank == 0:
-                    self._on_failure(message)
-                if give_up:
-                    warn(f"gave up on {folder}")
-                    self._hosts.on_first(lambda: self._on_giving_up(manifest.progress.step))
-                    return UserError(message)
-                warn(f"{message}; trying again")
-                self._awaited.wait(min(60.0, FIRST_PAUSE_SECONDS * 2 ** min(attempts - 1, 6)))
+                may_pass = isinstance(error, StorageError)
+
+            failures += 1
+            if failures == 1 and self._hosts.rank == 0:
+                self._on_failure(message)
+            attempts = max(self._hosts.gather(self._attempts_allowed()))
+            if attempts:
+                awaited_failures += 1
+            if not may_pass or 0 < attempts <= awaited_failures:
+                warn(f"gave up on {folder}")
+                self._hosts.on_first(lambda: self._on_giving_up(manifest.progress.step))
+                return UserError(message)
+
+            warn(f"{message}; trying again")
+            if awaited_failures:
+                time.sleep(_pause_after(awaited_failures))
+            else:
+                self._awaited.wait(_pause_after(failures))
+
         say(f"Saved {folder}")
         self._hosts.on_first(lambda: after_commit(written))
         return None
+
+    def _attempts_allowed(self) -> int:
+        """Returns how many attempts may fail from the moment that the save is awaited, or 0 before that."""
+        if not self._awaited.is_set():
+            return 0
+        return ATTEMPTS_WHEN_LAST if self._is_last else ATTEMPTS_WHEN_AWAITED
 
     def _write(self, folder: Location, manifest: Manifest) -> Manifest:
         self._hosts.on_each(self._check_finite)
@@ -165,8 +210,7 @@ class BackgroundWriter:
         if unseen := sorted(manifest.files.keys() - folder.children().keys()):
             self._lease.check()  # A newer job deletes the partial saves that it finds.
             raise StorageError(f"rank 0 cannot see {unseen[0]}: all nodes must share save_folder, or use s3://")
-        written = replace(manifest, files=manifest.files | self._write_files(folder, self._small_files))
-        self._before_commit()
+        written = replace(manifest, files=manifest.files | self._write_files(folder, self._small_files()))
         self._lease.create(folder / MANIFEST, written.encode())
         return written
 

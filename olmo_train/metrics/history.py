@@ -20,6 +20,7 @@ PEAK_LOSS, PEAK_GRAD_NORM = "train/CrossEntropyLoss_max", "optim/total_grad_norm
 Row = dict[str, Any]
 _LOCAL_SECONDS, _REMOTE_SECONDS = 0.2, 30.0  # between writes
 _CLOSE_SECONDS = 5.0
+_PERSIST_SECONDS = 10.0
 _RECENT_ROWS = 1000
 _SMALL_BYTES = 5 << 20  # S3 copies no less than this within the store.
 
@@ -32,12 +33,25 @@ def parse_rows(lines: Iterable[bytes]) -> Iterator[Row]:
                 yield row
 
 
+def with_nulls(row: Row) -> Row:
+    """Returns the row as JSON can hold it."""
+    return {key: value if math.isfinite(value) else None for key, value in row.items()}
+
+
+def _entry(row: Row) -> tuple[int, bytes]:
+    return row["step"], json.dumps(row).encode() + b"\n"
+
+
 class History:
     """Collects rows in memory, and a thread adds them to the file. It reads and writes only the file's end."""
 
-    def __init__(self, lease: Lease, step: int) -> None:
-        """The file's rows after `step` were lost work, and the first write drops them."""
-        self._lease, self._file = lease, lease.run / METRICS_FILE
+    def __init__(self, lease: Lease, step: int, unwritten: bytes = b"") -> None:
+        """The file's rows after `step` were lost work, and the first write drops them.
+
+        `unwritten` holds the lines that the job before this one could not write.
+        """
+        self._lease = lease
+        self._file = lease.run / METRICS_FILE
         self._is_local = isinstance(self._file, LocalLocation)
         self._unwritten: list[tuple[int, bytes]] = []  # (step, line)
         self._recent: list[tuple[int, bytes]] = []  # written, and kept in case an evicted job's last write undoes that
@@ -45,7 +59,15 @@ class History:
         self._size: int | None = None  # of the file as it was last written, or None if rows must be dropped from it
         # The last row of the job before this one, which knows the time spent so far.
         self.previous_row: Row = next((row for _, row in self._rows_backwards(self._stored_size())), {})
-        self._closed, self._lock = threading.Event(), threading.Lock()
+
+        if missed := [row for row in parse_rows(unwritten.splitlines()) if row["step"] <= step]:
+            self._valid_step = missed[0]["step"] - 1
+            self._unwritten = [_entry(row) for row in missed]
+            self.previous_row = max(self.previous_row, missed[-1], key=lambda row: row.get("step", 0))
+
+        self._is_failing = False
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
         self._writer = threading.Thread(target=self._write_regularly, name="metrics", daemon=True)
         self._writer.start()
 
@@ -59,8 +81,7 @@ class History:
         return read(self._valid_step)
 
     def append(self, row: Row) -> None:
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        self._unwritten.append((row["step"], json.dumps(finite).encode() + b"\n"))
+        self._unwritten.append(_entry(with_nulls(row)))
 
     def rewind(self, step: int) -> None:
         """Drops the rows after `step`."""
@@ -69,9 +90,20 @@ class History:
             self._recent = [entry for entry in self._recent if entry[0] <= step]
             self._valid_step, self._size = min(step, self._valid_step), None
 
-    def persist(self) -> None:
-        """Writes every row durably. It runs before a manifest is written, so no checkpoint outruns its history."""
-        self._write(sync=True)
+    def persist(self) -> bytes:
+        """Writes every row durably. If that fails or stalls, it returns their lines, for a checkpoint to keep."""
+        waiting = self._unwritten[:]
+        is_written = threading.Event()
+
+        def write() -> None:
+            with suppress(LeaseLostError):
+                if self._try_to_write(sync=True):
+                    is_written.set()
+
+        thread = threading.Thread(target=write, name="metrics", daemon=True)
+        thread.start()
+        thread.join(_PERSIST_SECONDS)
+        return b"" if is_written.is_set() else b"".join(line for _, line in waiting)
 
     def close(self) -> None:
         self._closed.set()
@@ -135,19 +167,23 @@ class History:
         except OSError as error:
             raise StorageError(f"cannot write {self._file}: {error.strerror}") from None
 
+    def _try_to_write(self, sync: bool = False) -> bool:
+        """A full disk or a failing store must not end a healthy run, or hold up its saves: the rows wait in memory."""
+        try:
+            self._write(sync)
+        except StorageError as error:
+            if not self._is_failing:
+                warn(str(error))
+            self._is_failing = True
+            return False
+        self._is_failing = False
+        return True
+
     def _write_regularly(self) -> None:
-        """A full disk or a failing store must not end a healthy run: the rows wait in memory."""
-        is_closed = is_failing = False
-        while not is_closed:
-            # An object store copies the whole file at each write, so a long history is written less often.
-            pause = _LOCAL_SECONDS if self._is_local else max(_REMOTE_SECONDS, (self._size or 0) / 1e7)
-            is_closed = self._closed.wait(pause)
-            try:
-                self._write()
-                is_failing = False
-            except LeaseLostError:
-                return
-            except StorageError as error:
-                if not is_failing:
-                    warn(str(error))
-                is_failing = True
+        is_closed = False
+        with suppress(LeaseLostError):
+            while not is_closed:
+                # An object store copies the whole file at each write, so a long history is written less often.
+                pause = _LOCAL_SECONDS if self._is_local else max(_REMOTE_SECONDS, (self._size or 0) / 1e7)
+                is_closed = self._closed.wait(pause)
+                self._try_to_write()

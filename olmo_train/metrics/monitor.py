@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +15,13 @@ import torch
 from olmo_train.base.console import say, warn
 from olmo_train.base.errors import UserError
 from olmo_train.checkpoint.lease import Lease
+from olmo_train.checkpoint.manifest import Manifest
 from olmo_train.config import RunConfig
 from olmo_train.job import hardware
 from olmo_train.job.cards import peak_flops
 from olmo_train.job.world import World
 from olmo_train.metrics.display import Display
-from olmo_train.metrics.history import PEAK_GRAD_NORM, PEAK_LOSS, History, Row
+from olmo_train.metrics.history import PEAK_GRAD_NORM, PEAK_LOSS, History, Row, with_nulls
 from olmo_train.metrics.ledger import Ledger, lagging_rank
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.metrics.routing import routing_metrics
@@ -36,6 +38,29 @@ class _Window:
     tokens: int = 0
     seconds: float = 0.0
     masked: int = 0
+
+
+@dataclass(frozen=True)
+class UnloggedRow:
+    """A step's row, before its evaluation or its callbacks are done. A checkpoint that is saved meanwhile holds it."""
+
+    row: Row
+    needs_evaluation: bool
+
+    def stored(self) -> dict[str, Any]:
+        return {"row": with_nulls(self.row), "needs_evaluation": self.needs_evaluation}
+
+    @classmethod
+    def stored_in(cls, manifest: Manifest | None) -> "UnloggedRow | None":
+        if not (manifest and manifest.unlogged):
+            return None
+        row = {key: math.nan if value is None else value for key, value in manifest.unlogged["row"].items()}
+        return cls(row, manifest.unlogged["needs_evaluation"])
+
+
+def as_numbers(row: Row) -> Row:
+    """Return the row with plain numbers, as a callback may have added a tensor."""
+    return {key: value if isinstance(value, int) else float(value) for key, value in row.items()}
 
 
 class Monitor:
@@ -55,13 +80,13 @@ class Monitor:
         self._display: Display | None = None
         self._sinks: list[Isolated] = []
 
-    def open(self, lease: Lease, step: int, last_step: int) -> None:
+    def open(self, lease: Lease, step: int, last_step: int, unwritten: bytes) -> None:
         if self.world.rank:
             return
         if self._lease:  # A second `fit()` counts as a restart, and gets the time so far from the history too.
             self.ledger, self._steps_here = Ledger(time.time()), 0
         self._lease = lease
-        self._history = history = History(lease, step)
+        self._history = history = History(lease, step, unwritten)
         if last_row := history.previous_row:
             self.ledger.carry_over(last_row)
             self._restarts = last_row.get("run/restarts", 0) + 1
@@ -141,11 +166,11 @@ class Monitor:
             row |= routing_metrics(moe, numbers)
         if len(numbers["loss"]) > 2:  # A plug-in's.
             row["train/Loss"] = numbers["loss"][2]
-        return row | more | self._speed(window) | self.ledger.metrics()
+        row |= {name: values[0] for name, values in numbers.items() if name.startswith("train/")}  # blocks' own losses
+        return row | more | self._speed(window)
 
     def log(self, row: Row) -> None:
-        # A callback may have added a tensor.
-        self.last_row = row = {key: value if isinstance(value, int) else float(value) for key, value in row.items()}
+        self.last_row = row = as_numbers(row)
         if self._history and self._display:
             self._history.append(row)
             self._display.log(row)
@@ -181,9 +206,9 @@ class Monitor:
         if self._history:
             self._history.rewind(step)
 
-    def persist(self) -> None:
-        if self._history:
-            self._history.persist()
+    def persist(self) -> bytes:
+        """Write the history durably. Return the lines that could not be written."""
+        return self._history.persist() if self._history else b""
 
     @contextmanager
     def profiling(self, step: int) -> Iterator[None]:

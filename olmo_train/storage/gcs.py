@@ -127,7 +127,7 @@ class GcsLocation(remote.BucketLocation):
                 generation = self._described().generation
         self._upload(data, generation)
 
-    def write_new(self, data: bytes) -> bool:
+    def write_new(self, data: bytes | memoryview) -> bool:
         try:
             self._upload(data, _NO_GENERATION)
         except _ChangedError:
@@ -184,6 +184,25 @@ class GcsLocation(remote.BucketLocation):
     def _delete_key(self, key: str) -> None:
         with suppress(MissingError):
             self._call(lambda bucket: bucket.delete_blob(key, **_once()))
+
+    def deletion_warning(self) -> str | None:
+        """Returns a warning if the bucket has soft delete, which a new one has by default."""
+
+        def seconds_kept(bucket: Bucket) -> int:
+            bucket.reload(**_once())
+            return int(bucket._properties.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
+
+        try:
+            seconds = self._call(seconds_kept)
+        except StorageError:  # The right to write objects does not include that to read the bucket's settings.
+            return None
+        if not seconds:
+            return None
+        return (
+            f"gs://{self._bucket} has soft delete: it keeps and bills every deleted checkpoint for "
+            f"{seconds / 86400:.3g} days, whatever checkpoint.keep says. To turn that off, run "
+            f"`gcloud storage buckets update gs://{self._bucket} --clear-soft-delete`"
+        )
 
     def discard_unfinished(self, wanted: Callable[[str], object]) -> None:
         """Does nothing: unfinished uploads cannot be listed, and the store drops them after a week."""

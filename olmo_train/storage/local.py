@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import re
 import stat
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from olmo_train.storage.location import DeniedError, Location, MissingError, Stat, StorageError
 
 _UNFINISHED = ".unfinished"
+_DRAFT_ENDING = re.compile(r"(\.[0-9a-f]{32})?\.unfinished$")
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
@@ -91,8 +93,8 @@ class LocalLocation(Location):
         finally:
             os.close(folder)
 
-    def write_new(self, data: bytes) -> bool:
-        draft = self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
+    def write_new(self, data: bytes | memoryview) -> bool:
+        draft = Path(f"{self.url}.{uuid.uuid4().hex}{_UNFINISHED}")
         with self._trying_to("write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -145,8 +147,8 @@ class LocalLocation(Location):
     def discard_unfinished(self, wanted: Callable[[str], object]) -> None:
         with self._trying_to("clean"):
             for file in list(self.path.glob(f"*/*{_UNFINISHED}")):
-                if wanted(str(file.relative_to(self.path)).removesuffix(_UNFINISHED)):
-                    file.unlink()
+                if wanted(_DRAFT_ENDING.sub("", str(file.relative_to(self.path)))):
+                    file.unlink(missing_ok=True)
                     LocalLocation(str(file.parent)).remove_if_empty()
 
     def remove_if_empty(self) -> None:

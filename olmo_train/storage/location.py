@@ -81,7 +81,7 @@ class Location(ABC):
                 starts = range(first, min(size, first + 8 * block), block)
                 target.writelines(pool.map(lambda start: self.read(start, block), starts))
 
-    def write_new(self, data: bytes) -> bool:
+    def write_new(self, data: bytes | memoryview) -> bool:
         """Creates the file unless it exists, and returns whether this call did.
 
         On local disk and in a bucket, one of several racing writers wins. This default cannot promise that.
@@ -102,6 +102,10 @@ class Location(ABC):
 
     def remove_if_empty(self) -> None:  # noqa: B027
         """Removes a folder that holds nothing. In an object store it has already gone."""
+
+    def deletion_warning(self) -> str | None:
+        """Returns a warning if deleting files here does not free their space."""
+        return None
 
     def __str__(self) -> str:
         return redact(self.url)

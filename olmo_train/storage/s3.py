@@ -34,6 +34,7 @@ _NETWORK_ERRORS = (
 # Codes that mean something else than their HTTP status suggests, and the status that says so.
 _STATUS_OF_CODE = {
     "NoSuchBucket": 400,  # not a missing file
+    "NotImplemented": 501,  # Some stores send it with 400.
     "RequestTimeout": 408,
     "IncompleteBody": 408,
     "ConditionalRequestConflict": 503,  # two conditional writes met, and S3 asks for a retry
@@ -104,10 +105,13 @@ class S3Location(remote.BucketLocation):
             elif status == 400 and operation == "head_object":  # Its reply has no body to tell throttling by.
                 self._call_once("get_object", Range="bytes=0-0", **arguments)
                 status = 503
-            if status in (412, 501):
-                raise (_ExistsError if status == 412 else _UnsupportedError)(f"{self}: {error}") from None
+            status = _STATUS_OF_CODE.get(code, status)
+            if status == 412:
+                raise _ExistsError(f"{self}: {error}") from None
+            if status == 501:
+                raise _UnsupportedError(f"{self}: {error}") from None
             hint = "; no AWS credentials were found" if client.is_anonymous and status == 403 else ""
-            raise remote.error_for(_STATUS_OF_CODE.get(code, status), f"{self}: {error}{hint}") from None
+            raise remote.error_for(status, f"{self}: {error}{hint}") from None
         except _NETWORK_ERRORS as error:
             raise remote.TransientError(f"{self}: {error}") from None
         except (exceptions.BotoCoreError, ValueError) as error:
@@ -134,17 +138,28 @@ class S3Location(remote.BucketLocation):
         if len(data) <= PART_BYTES:
             self._call("put_object", Key=self._key, Body=bytes(data))
         else:
-            self._write_in_parts(0, data)
+            self._write_in_parts(0, data, uuid.uuid4().hex)
 
-    def write_new(self, data: bytes) -> bool:
+    def write_new(self, data: bytes | memoryview) -> bool:
         write_id = uuid.uuid4().hex
         try:
-            self._call("put_object", Key=self._key, Body=data, IfNoneMatch="*", Metadata={remote.WRITE_ID: write_id})
+            if len(data) <= PART_BYTES:
+                metadata = {remote.WRITE_ID: write_id}
+                self._call_if_new("put_object", Key=self._key, Body=bytes(data), Metadata=metadata)
+            else:
+                self._write_in_parts(0, data, write_id, if_new=True)
         except _ExistsError:
             return self._was_written_by(write_id)
-        except _UnsupportedError:  # An older store, without conditional writes.
-            return super().write_new(data)
         return True
+
+    def _call_if_new(self, operation: str, **arguments: Any) -> None:
+        """Makes the request that creates this object, or raises _ExistsError."""
+        try:
+            self._call(operation, IfNoneMatch="*", **arguments)
+        except _UnsupportedError:  # A store without conditional writes.
+            if self.exists():
+                raise _ExistsError(f"{self} already exists") from None
+            self._call(operation, **arguments)
 
     def _metadata(self) -> dict[str, str]:
         return self._call("head_object", Key=self._key)["Metadata"]
@@ -153,15 +168,14 @@ class S3Location(remote.BucketLocation):
         if offset >= _MIN_PART_BYTES:
             with suppress(_UnsupportedError):  # A store that cannot copy parts gets the whole file.
                 self._require_size(offset)
-                return self._write_in_parts(offset, data)
+                return self._write_in_parts(offset, data, uuid.uuid4().hex)
         return super().write_from(offset, data)
 
-    def _write_in_parts(self, kept: int, data: bytes | memoryview) -> None:
+    def _write_in_parts(self, kept: int, data: bytes | memoryview, write_id: str, if_new: bool = False) -> None:
         """Replaces the object by its first `kept` bytes, which the store copies, followed by `data`."""
         copies = -(-kept // _MAX_COPY_BYTES)
         copied = list(pairwise([0, *(kept * (i + 1) // copies for i in range(copies))]))
         size = max(PART_BYTES, -(-len(data) // (_MAX_PARTS - copies)))
-        write_id = uuid.uuid4().hex
         created = self._call("create_multipart_upload", Key=self._key, Metadata={remote.WRITE_ID: write_id})
         upload = {"Key": self._key, "UploadId": created["UploadId"]}
 
@@ -181,7 +195,8 @@ class S3Location(remote.BucketLocation):
         try:
             with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as pool:
                 parts = list(pool.map(send, range(copies + -(-len(data) // size))))
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+            complete = self._call_if_new if if_new else self._call
+            complete("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
         except StorageError as error:
             if isinstance(error, MissingError) and self._was_written_by(write_id):  # NoSuchUpload: it is complete.
                 return

@@ -52,18 +52,27 @@ class Agenda:
     def requests(self, may_ask_to_save: bool) -> dict[str, list[float]]:
         """Return this rank's requests, for the step to sum."""
         save_is_late = time.monotonic() - self._saved_at >= 60 * (self.config.checkpoint.every_minutes or math.inf)
-        return {
-            "stop": [signals.received(), time.time() >= self._deadline, self._file_found, self._lease_lost],
-            "save": [may_ask_to_save and save_is_late],
-        }
+        return {"stop": self.stop_requests(), "save": [may_ask_to_save and save_is_late]}
 
-    def hear(self, sums: dict[str, list[float]]) -> None:
-        reasons = (reason for reason, count in zip(_STOP_REASONS, sums["stop"], strict=True) if count)
-        self.stop_reason = self.stop_reason or next(reasons, None)
+    def stop_requests(self, only_signals: bool = False) -> list[float]:
+        """Return whether this rank asks to stop, for each reason.
+
+        Once its step is saved, an evaluation stops for signals only, or one that outlasts the time limit never ends.
+        """
+        others = [time.time() >= self._deadline, self._file_found, self._lease_lost]
+        return [signals.received(), *(asks and not only_signals for asks in others)]
+
+    def apply_requests(self, sums: dict[str, list[float]]) -> None:
+        self.apply_stop_requests(sums["stop"])
         self._save_requested |= bool(sums["save"][0])
 
+    def apply_stop_requests(self, counts: list[float]) -> None:
+        reasons = (reason for reason, count in zip(_STOP_REASONS, counts, strict=True) if count)
+        self.stop_reason = self.stop_reason or next(reasons, None)
+
     def note_save(self) -> None:
-        self._save_requested, self._saved_at = False, time.monotonic()
+        self._save_requested = False
+        self._saved_at = time.monotonic()
 
     def ends(self, step: int) -> bool:
         return step >= self.plan.last_step or self.stop_reason is not None
@@ -75,7 +84,7 @@ class Agenda:
     def evaluates(self, step: int) -> bool:
         section = self.config.eval
         is_due = step == self.plan.last_step or (section.every is not None and step % section.every == 0)
-        return is_due and bool(section.sets or section.tasks or section.downstream)
+        return is_due and bool(section.sets or section.tasks or section.downstream or section.evaluators)
 
     def logs(self, progress: Progress) -> bool:
         """Return whether this step is logged in any case. So is one that evaluates, and a job's last."""

@@ -66,6 +66,11 @@ class Callbacks(dict[str, Callback]):
         for callback in self.values():
             getattr(callback, method)(*arguments)
 
+    def implement(self, method: str) -> bool:
+        """Return whether any callback has its own version of this method."""
+        default = getattr(Callback, method)
+        return any(getattr(getattr(each, method), "__func__", None) is not default for each in self.values())
+
     def states(self) -> dict[str, Any]:
         """Return a copy of each one's state, as a resume will find it."""
         states = {}

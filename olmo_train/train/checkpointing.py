@@ -1,21 +1,25 @@
-"""A run's side of saving: what goes into a checkpoint, and what may then be deleted."""
+"""A run's side of saving: what goes into a checkpoint, where a rollback can return to, and what may be deleted."""
 
 from collections import ChainMap
 from dataclasses import replace
 from functools import partial
 
+from olmo_train.base.console import warn
 from olmo_train.checkpoint.lease import Lease
-from olmo_train.checkpoint.manifest import CONFIG_FILE, Manifest
-from olmo_train.checkpoint.progress import Progress
+from olmo_train.checkpoint.manifest import CONFIG_FILE, Manifest, each_saved_step, saved_steps, step_folder
+from olmo_train.checkpoint.progress import Change, Progress
+from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.retention import Retention
-from olmo_train.checkpoint.run_folder import write_run_config
+from olmo_train.checkpoint.row_note import NOTE_FILE, encode_note
+from olmo_train.checkpoint.run_folder import UNWRITTEN_ROWS_FILE, write_run_config
 from olmo_train.checkpoint.state import model_pieces, saved_buffers
 from olmo_train.checkpoint.writer import BackgroundWriter
 from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.data.stream import Stream
 from olmo_train.data.tokenizer_extras import Extras
-from olmo_train.metrics.monitor import Monitor
+from olmo_train.metrics.monitor import Monitor, UnloggedRow
 from olmo_train.plan.steps import Plan
+from olmo_train.storage import StorageError
 from olmo_train.train.callbacks import Callbacks
 from olmo_train.train.start.changes import write_changes
 from olmo_train.train.start.finder import Start
@@ -26,60 +30,97 @@ class Checkpointing:
     """Every rank makes the same calls. Only rank 0 deletes, so only its `newest` and retention are up to date."""
 
     def __init__(self, step: TrainStep, stream: Stream, monitor: Monitor, callbacks: Callbacks) -> None:
-        self._step, self._stream, self._monitor, self._callbacks = step, stream, monitor, callbacks
-        self._config, self._world = step.config, step.mesh.world
-        self.start = Start()
-        self.newest: Manifest | None = None  # of the last checkpoint that this trainer loaded or saved
-        self.saved_step: int | None = None
+        self._step = step
+        self._stream = stream
+        self._monitor = monitor
+        self._callbacks = callbacks
+        self._config = step.config
+        self._world = step.mesh.world
+        self.go_on_from(Start())
 
     def go_on_from(self, start: Start) -> None:
-        self.start, self.newest = start, start.manifest
+        self.start = start
+        self.newest = start.manifest  # of the last checkpoint that this trainer loaded or saved
         self.saved_step = start.progress.step if start.manifest else None
+        self._saved_row = start.manifest.unlogged if start.manifest else {}  # what that checkpoint has yet to log
 
     def open(self, lease: Lease) -> None:
-        config, step, start = self._config, self._step, self.start
-        self.lease, self._retention = lease, Retention(lease, config.checkpoint, start.permanent)
+        start = self.start
+        self.lease = lease
         self._changes = [*(start.manifest.changes if start.manifest else []), *start.changes]
-        files = {CONFIG_FILE: config.to_yaml().encode()}
-        files |= {TOKENIZER_FILE: start.tokenizer.text.encode()} if start.tokenizer else {}
+        self._has_saved_origin = False
+        self._finished_at = self._last_finish()
+        # Whether the seed and today's config give the weights that the run began with.
+        self.from_seed = start.manifest.from_seed if start.manifest else not self._config.load_path
+        if start.manifest and any(map(_affects_initial_weights, start.changes)):
+            self.from_seed = False
+
+        permanent = start.permanent.with_step(self._finished_at) if self._finished_at else start.permanent
+        origin = None if self.from_seed else start.progress.origin
+        self._retention = Retention(lease, self._config.checkpoint, permanent, origin)
+
+        files = {CONFIG_FILE: self._config.to_yaml().encode()}
+        if start.tokenizer:
+            files[TOKENIZER_FILE] = start.tokenizer.text.encode()
         self.writer = BackgroundWriter(
             lease,
             self._world.background,
-            lambda: {"model": model_pieces(step.model), "optim": step.optimizer.pieces()},
-            files,
-            may_be_infinite=set(saved_buffers(step.model)),
-            before_commit=self._monitor.persist,
+            lambda: {"model": model_pieces(self._step.model), "optim": self._step.optimizer.pieces()},
+            small_files=lambda: files | self._persist_metrics(),
+            may_be_infinite=set(saved_buffers(self._step.model)),
             on_failure=partial(self._monitor.alert, "Save failed"),
             on_giving_up=self._retention.after_failed_save,
         )
 
         def open_folder() -> None:
-            self._retention.open(start.progress.step if start.manifest else None, start.damaged_steps)
+            self._retention.open(self.saved_step, start.damaged_steps)
             write_run_config(lease, files[CONFIG_FILE])
             write_changes(lease, self._changes)
+            if warning := lease.run.deletion_warning():
+                warn(warning)
 
         self._world.hosts.on_first(open_folder)
+
+    def _last_finish(self) -> int:
+        """Return the last step at which the run was complete, or 0."""
+        start = self.start
+        if not start.manifest:
+            return 0
+        if start.saved_config:  # A manifest of version 1 or 2 does not say.
+            final_step = Plan(start.saved_config, start.manifest.epoch_size, start.progress).final_step
+            if start.progress.step >= final_step:
+                return start.progress.step
+        return start.manifest.finished_at
 
     def close(self) -> None:
         self.writer.wait_briefly(10)
         self.start.damaged_steps = []
         del self.writer  # and with it, the host's copy of the state
 
-    def save(self, progress: Progress, plan: Plan) -> None:
+    def save(self, progress: Progress, plan: Plan, unlogged: UnloggedRow | None) -> None:
         retention = self._retention
         self.writer.wait()  # The save before this one uses `retention` too.
+
         retention.permanent = retention.permanent.with_steps_of(self._config.checkpoint, plan.decay_step, progress.step)
-        return_to = None if progress.step >= plan.final_step else self._step.guard.return_step(progress)
+        return_to = self._return_step(progress)
+        if progress.step >= plan.final_step:  # The final model, which an extension of the run must not delete.
+            self._finished_at = progress.step
+            retention.permanent = retention.permanent.with_step(progress.step)
+            return_to = None
 
         def after_commit(written: Manifest) -> None:
             self.newest = written
             retention.after_save(progress.step, return_to)
 
+        self._saved_row = unlogged.stored() if unlogged else {}
         self.writer.save(self._manifest(progress), after_commit)
         self.saved_step = progress.step
+        self._has_saved_origin |= progress.step == progress.origin
 
     def _manifest(self, progress: Progress) -> Manifest:
-        config, step, tokenizer = self._config, self._step, self.start.tokenizer
+        config = self._config
+        step = self._step
+        tokenizer = self.start.tokenizer
         plain = config.to_dict() if config.plugins or config.extra else {}
         description = step.optimizer.describe()
         if step.split.pipeline:  # Each stage knows its own parameters.
@@ -105,15 +146,90 @@ class Checkpointing:
             callbacks=self._callbacks.states(),
             optimizer_description=description,
             tokenizer_extras=tokenizer.extras if tokenizer else Extras(),
+            began_in_version=self.start.began_in_version,
+            from_seed=self.from_seed,
+            finished_at=self._finished_at,
+            unlogged=self._saved_row,
         )
 
+    def _persist_metrics(self) -> dict[str, bytes]:
+        """Write the metrics, so that no checkpoint outruns them. Return a file of the rows that the store refused."""
+        unwritten = self._monitor.persist()
+        return {UNWRITTEN_ROWS_FILE: unwritten} if unwritten else {}
+
+    def unwritten_rows(self) -> bytes:
+        """Return the rows that the job which saved our start could not add to metrics.jsonl."""
+        manifest = self.start.manifest
+        if not manifest:
+            return b""
+        checkpoint = Checkpoint(step_folder(self.lease.run, manifest.progress.step), manifest)
+        return checkpoint.read_file(UNWRITTEN_ROWS_FILE) or b""
+
+    def note_logged(self, step: int) -> None:
+        """Tell the checkpoint of `step`, if it was saved first, that its row has now been logged."""
+        if step != self.saved_step or not self._saved_row:
+            return
+
+        folder = step_folder(self.lease.run, step)
+        note = encode_note(self._saved_row, self._callbacks.states())
+        self._saved_row = {}
+
+        def write_note() -> None:
+            if self._monitor.persist():
+                return  # The row is not in the file, so a resume must log it again.
+            try:
+                self.lease.delete(folder, [NOTE_FILE])  # a damaged one
+                self.lease.create(folder / NOTE_FILE, note)
+            except StorageError as error:
+                warn(f"a resume from {folder} would evaluate that step again: {error}")
+
+        self.writer.after_save(write_note)
+
     def finish(self) -> None:
-        if error := self.writer.wait():
+        """Wait for the job's last save, and raise its error if it failed."""
+        if error := self.writer.wait(is_last=True):
             raise error
+
+    def needs_origin(self, progress: Progress) -> bool:
+        """Return whether a rollback could need the present weights, and nothing in the run folder gives them."""
+        can_roll_back = self._return_step(progress) is not None
+        return can_roll_back and not self.from_seed and self.saved_step is None
+
+    def drop_origin(self) -> None:
+        """Delete the origin that this job saved. Nothing was trained on it, so the next job may start another way."""
+        if self._has_saved_origin:
+            self.writer.wait()
+            self._world.hosts.on_first(lambda: self._retention.after_rollback(self.start.progress.origin - 1))
+
+    def _return_step(self, progress: Progress) -> int | None:
+        """Return where a rollback would go from here. That is never before a final model, which it would delete."""
+        step = self._step.guard.return_step(progress)
+        return None if step is None else max(step, self._finished_at)
+
+    def reachable_return_step(self, tripped_at: Progress) -> int:
+        """Return the step to roll back to. If nothing in the run folder leads to the usual one, it is the oldest saved.
+
+        That is so in a run that an earlier release began, after a failed save, or with a new `checkpoint.every`.
+        """
+        wanted = self._return_step(tripped_at) or 0
+        if wanted == 0 and self.from_seed:
+            return 0
+
+        def look() -> int:
+            if next(each_saved_step(self.lease.run, up_to=wanted), None) is not None:
+                return wanted
+            return min(saved_steps(self.lease.run), default=wanted)
+
+        return self._world.hosts.on_first(look)
 
     def roll_back_to(self, start: Start) -> None:
         """Delete the checkpoints after `start`. A config change that came later now holds from `start` on."""
-        step, tokens = start.progress.step, start.progress.tokens
+        step = start.progress.step
+        tokens = start.progress.tokens
         self._changes = [replace(c, step=step, tokens=tokens) if c.step > step else c for c in self._changes]
         self._world.hosts.on_first(lambda: self._retention.after_rollback(step))
         self._world.hosts.on_first(lambda: write_changes(self.lease, self._changes))
+
+
+def _affects_initial_weights(change: Change) -> bool:
+    return change.key.startswith(("model.", "extra", "optim.mup")) and not change.key.endswith("dropout")

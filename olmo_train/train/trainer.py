@@ -2,28 +2,29 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from torch import Tensor
 
 from olmo_train.base.console import say, warn
 from olmo_train.base.errors import require
-from olmo_train.checkpoint.lease import holding_lease
+from olmo_train.checkpoint.lease import Lease, LeaseLostError, holding_lease
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.retention import cancel_unfinished_writes
 from olmo_train.checkpoint.run_folder import probe_folder
 from olmo_train.config import RunConfig
 from olmo_train.data.inputs import find_tokenizer, masking_eos_id, open_stream
-from olmo_train.data.loader import Loader
+from olmo_train.data.loader import Batch, Loader
 from olmo_train.evaluation.evaluators import evaluate, open_evaluators
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.job import hardware, signals
 from olmo_train.job.failure import watchdog
-from olmo_train.job.world import join_world
+from olmo_train.job.world import Hosts, join_world
 from olmo_train.metrics.history import Row
-from olmo_train.metrics.monitor import Monitor
+from olmo_train.metrics.monitor import Monitor, UnloggedRow, as_numbers
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.metrics.sinks import check_tensorboard
 from olmo_train.optim.groups import group_of
@@ -37,12 +38,20 @@ from olmo_train.plan.steps import Plan
 from olmo_train.train.agenda import BY_SIGNAL, STOP_FILE, Agenda
 from olmo_train.train.callbacks import Callbacks
 from olmo_train.train.checkpointing import Checkpointing
+from olmo_train.train.peers import Peers, agreed_batches
 from olmo_train.train.start.announce import announce
 from olmo_train.train.start.attention_check import check_attention
 from olmo_train.train.start.compile_cache import CompileCache
 from olmo_train.train.start.finder import Start, StartFinder
+from olmo_train.train.start.free_folder import check_folder_is_free
+from olmo_train.train.start.plugin_check import check_plugins
 from olmo_train.train.step.guard import Guard
 from olmo_train.train.step.update import TrainStep
+from olmo_train.train.undo import Undo
+
+
+class _EvaluationStoppedError(Exception):
+    """All ranks have agreed to leave an evaluation to the next job."""
 
 
 class Trainer:
@@ -64,11 +73,13 @@ class Trainer:
         hardware.tune(config.train.deterministic)
         self.world = world = join_world(config.parallel.timeout)
         machine = hardware.survey(world)
+        self._peers = Peers(Hosts())  # Outside `fit()`, an error stays on its own rank.
 
         # Data
         self.stream = stream = world.hosts.on_first(lambda: open_stream(config))
         tokenizer = world.hosts.on_first(lambda: find_tokenizer(config, stream.files))
         self._loader: Loader | None = None
+        self._batches: Iterator[Batch] | None = None
 
         # Plan
         plan = Plan(config, stream.epoch_size)
@@ -83,6 +94,7 @@ class Trainer:
         keeps_kernels = setup.compiled and config.train.compile_cache
         self._compile_cache = CompileCache(config, setup, mesh) if keeps_kernels else None
         world.hosts.on_each(lambda: check_attention(config, setup.dtype, world.device, packed))
+        world.hosts.on_each(lambda: check_plugins(config, setup.dtype, world.device, packed))
         split = build_model(
             config.model,
             config.seed,
@@ -102,7 +114,7 @@ class Trainer:
         self._starts = StartFinder(config, stream, tokenizer, world.hosts, model, self.optimizer)
         start = self._starts.start()
         eos_id = masking_eos_id(config, start.tokenizer)
-        guard = Guard(config, [first_sample for first_sample, _ in stream.stages[1:]], world.device)
+        guard = Guard(config, stream.mix_changes, world.device)
         self._step = TrainStep(
             config,
             setup,
@@ -110,67 +122,97 @@ class Trainer:
             self.optimizer,
             guard,
             eos_id,
-            lambda: self.callbacks.call("before_update", self),
+            self._before_update,
         )
         self._scorer = Scorer(split, setup.micro_batch_size, eos_id)
-        self._evaluators = world.hosts.on_first(lambda: open_evaluators(config, start.tokenizer))
+        from_head = start.began_in_version < 3  # Its `max_samples` meant the first ones.
+        self._evaluators = world.hosts.on_first(lambda: open_evaluators(config, start.tokenizer, from_head))
         self._monitor = Monitor(config, world, split.trained_names, self._started_at)
         self._checkpoints = Checkpointing(self._step, stream, self._monitor, self.callbacks)
+        self._undo = Undo(split, self.callbacks, config.uses_plugins)
+        self._unread: deque[Outcome] = deque()  # the steps that are queued on the device
+        self._unlogged: UnloggedRow | None = None
+        self._has_failed = False
         self._go_to(start)
 
     def fit(self) -> Row:
         """Train to the end, or until asked to stop, and save. Return the last logged metrics."""
-        started_at, self._started_at = self._started_at or time.time(), None  # A second call has its own clock.
+        require(not self._undo.is_mid_pass, "an error has cut off this trainer's pass; build a new Trainer to go on")
+        started_at = self._started_at or time.time()
+        self._started_at = None  # A second call has its own clock.
         self.model.train()  # The caller may have used the model.
         self._step.split.free_whole_weights()
         self._catch_up()
         if not self._has_work():
             return {}
         with watchdog(self.config.parallel.timeout) as alive, self._running(started_at, alive) as agenda:
-            guard, checkpoints = self._step.guard, self._checkpoints
-            unread: Outcome | None = None
-            while not agenda.ends(self.progress.step):
-                alive()
-                # With a save in flight, the clock asks for no other: the run would only wait.
-                outcome = self.train_step(agenda.requests(self.world.rank == 0 and not checkpoints.writer.is_busy()))
-                # The step before is read only now that this one is queued, so the device never idles.
-                if unread:
-                    self._record(unread, agenda)
-                unread = outcome
-                if not (agenda.pauses(self.progress) or guard.tripped_at):
-                    continue
-                unread = None
-                self._record(outcome, agenda, is_pause=True)
-                alive()
-                if guard.tripped_at:
-                    self._roll_back(guard.tripped_at)
-                    agenda.plan = self.plan
-                elif agenda.saves(self.progress.step):
-                    self._save(agenda)
-                self._monitor.restart_clock(self.progress.tokens)
-            if checkpoints.saved_step != self.progress.step:  # A run of no steps, or one stopped as it rolled back.
-                self._save(agenda)
+            with self._saving_on_error(agenda):
+                self._begin(agenda)
+                self._train(agenda, alive)
             alive()
-            checkpoints.finish()
+            self._checkpoints.finish()
             self.callbacks.call("on_end", self)
         self._report_end(agenda.stop_reason)
         return self._monitor.last_row
 
-    def train_step(self, votes: dict[str, list[float]] | None = None) -> Outcome:
-        """Queue the next step on the device. `read()` on the result waits for its numbers, and the sums of `votes`."""
-        ledger, step = self._monitor.ledger, self.progress.step + 1
+    def _begin(self, agenda: Agenda) -> None:
+        """Save the weights that `load_path` brought, start the callbacks, and log what an earlier job left."""
+        if self._checkpoints.needs_origin(self.progress) and not agenda.ends(self.progress.step):
+            self._save(agenda)
+        with self._undo.on_error(self.progress):
+            self._call_back("on_start")
+        self._log(agenda)
+        self._monitor.restart_clock(self.progress.tokens)
+
+    def _train(self, agenda: Agenda, alive: Callable[[], None]) -> None:
+        guard = self._step.guard
+        checkpoints = self._checkpoints
+
+        while not agenda.ends(self.progress.step):
+            alive()
+            # With a save in flight, the clock asks for no other: the run would only wait.
+            requests = agenda.requests(self.world.rank == 0 and not checkpoints.writer.is_busy())
+            with self._undo.on_error(self.progress, callbacks_act=self.callbacks.implement("before_update")):
+                self._unread.append(self.train_step(requests))
+
+            # The step before is read only now that this one is queued, so the device never idles.
+            if len(self._unread) > 1:
+                self._record(agenda)
+                self._log(agenda)
+            if not (agenda.pauses(self.progress) or guard.tripped_at):
+                continue
+
+            self._record(agenda, is_pause=True)
+            alive()
+            if guard.tripped_at:
+                self._log(agenda)
+                self._roll_back(guard.tripped_at)
+                agenda.plan = self.plan
+                self._log(agenda)  # The checkpoint may hold a row.
+            else:
+                if self._unlogged and self._unlogged.needs_evaluation:  # That may fail, or outlast the job.
+                    self._save_if_due(agenda)
+                self._log(agenda)
+                self._save_if_due(agenda)
+            self._monitor.restart_clock(self.progress.tokens)
+
+        self._save_if_due(agenda)  # A run of no steps, or one that was stopped as it rolled back.
+
+    def train_step(self, requests: dict[str, list[float]] | None = None) -> Outcome:
+        """Queue the next step on the device. `read()` on the result waits for its numbers and summed `requests`."""
+        ledger = self._monitor.ledger
+        step = self.progress.step + 1
         compiles = self.setup.compiled and not self._step.has_run
         ledger.switch("compile" if compiles else "redo" if step <= ledger.furthest_step else "steps")
         with ledger.spending_on("data"):
-            if self._loader is None:
-                share = self._step.mesh.data_rank, self.setup.layout.data
-                shares = (rank_share(s, *share) for s in self.plan.batches(self.progress))
-                self._loader = Loader(self.stream, shares)
-            batch = next(self._loader)
+            batch = next(self._batches or self._open_loader())
+
         self.progress = self.plan.advance(self.progress)
-        from_host = (votes or {}) | {"own_seconds": self._monitor.own_seconds()}
+        from_host = (requests or {}) | {"own_seconds": self._monitor.own_seconds()}
         with self._monitor.profiling(step):
+            self._undo.is_mid_pass = True
             outcome = self._step(batch, self.progress, self.plan, from_host)
+
         if compiles:
             hardware.release_garbage()
             if self._compile_cache:
@@ -183,73 +225,177 @@ class Trainer:
         with self._monitor.ledger.spending_on("eval"):
             return evaluate(self._evaluators, self._scorer)
 
-    def _record(self, outcome: Outcome, agenda: Agenda, is_pause: bool = False) -> None:
-        """Act on a step's numbers. A request that they bring is met at the next pause."""
-        numbers, step, guard = outcome.read(), outcome.progress.step, self._step.guard
+    def _before_update(self) -> None:
+        self._undo.is_mid_pass = False
+        self._call_back("before_update")
+        self._undo.begin_update()
+
+    def _call_back(self, method: str) -> None:
+        """Call the callbacks, and raise on every rank if they fail on any."""
+        if self.callbacks.implement(method):
+            self.callbacks.call(method, self)
+            self._peers.check()
+
+    def _record(self, agenda: Agenda, is_pause: bool = False) -> None:
+        """Read the oldest queued step's numbers, and make its row if it has one. Requests wait for the next pause."""
+        outcome = self._unread.popleft()
+        numbers = outcome.read()
+        step = outcome.progress.step
+        guard = self._step.guard
         self._monitor.observe(outcome, numbers)
-        if skipped := bool(numbers["skipped"][0]):
+        agenda.apply_requests(numbers)
+
+        skipped = bool(numbers["skipped"][0])
+        if skipped:
             warn(f"skipped step {step}: loss {numbers['loss'][0]:.4g}, gradient norm {numbers['grad_norm'][0]:.4g}")
         guard.count(outcome.progress, skipped, math.isfinite(sum(numbers["loss"] + numbers["grad_norm"])))
-        agenda.hear(numbers)
+
         evaluates = is_pause and agenda.evaluates(step) and not guard.tripped_at
         if evaluates or agenda.logs(outcome.progress) or (is_pause and agenda.ends(step)):
-            more = {"optim/skipped_steps": guard.skipped_steps} | (self.evaluate() if evaluates else {})
-            row = self._monitor.row(outcome, numbers, more)
-            self.callbacks.call("on_log", self, row)
+            row = self._monitor.row(outcome, numbers, {"optim/skipped_steps": guard.skipped_steps})
+            self._unlogged = UnloggedRow(row, evaluates)
+
+    def _log(self, agenda: Agenda) -> None:
+        """Complete the row that waits, if one does, and log it. A stop during its evaluation leaves it waiting."""
+        if self._unlogged is None:
+            return
+
+        with suppress(_EvaluationStoppedError), self._undo.on_error(self.progress):
+            if self._unlogged.needs_evaluation:
+                scores = self._evaluate_unless_stopped(agenda)
+                self._unlogged = UnloggedRow(self._unlogged.row | scores, needs_evaluation=False)
+
+            row = self._unlogged.row | self._monitor.ledger.metrics()
+            if self.callbacks.implement("on_log"):
+                self.callbacks.call("on_log", self, row)
+                row = as_numbers(row)
+                self._peers.check()
+
             self._monitor.log(row)
+            self._unlogged = None
+            self._checkpoints.note_logged(row["step"])
+        self._undo.whole_at = None
+
+    def _evaluate_unless_stopped(self, agenda: Agenda) -> Row:
+        is_saved = self._checkpoints.saved_step == self.progress.step
+        on_batch = self._scorer.on_batch
+
+        def agree_to_go_on() -> None:
+            on_batch()
+            stops = self._peers.check(agenda.stop_requests(only_signals=is_saved))
+            if any(stops):
+                agenda.apply_stop_requests(stops)
+                raise _EvaluationStoppedError
+
+        self._scorer.on_batch = agree_to_go_on
+        try:
+            scores = self.evaluate()
+        finally:
+            self._scorer.on_batch = on_batch
+        self._peers.check()
+        return scores
+
+    def _save_if_due(self, agenda: Agenda) -> None:
+        if agenda.saves(self.progress.step) and self._checkpoints.saved_step != self.progress.step:
+            self._save(agenda)
 
     def _save(self, agenda: Agenda) -> None:
         with self._monitor.ledger.spending_on("save"):
-            self._checkpoints.save(self.progress, self.plan)
+            self._checkpoints.save(self.progress, self.plan, self._unlogged)
         agenda.note_save()
 
+    @contextmanager
+    def _saving_on_error(self, agenda: Agenda) -> Iterator[None]:
+        """Save before an error ends the job, if every rank still holds the whole state of one step."""
+        self._undo.whole_at = None
+        try:
+            yield
+        except LeaseLostError:
+            raise
+        except Exception as error:
+            whole_at = self._undo.whole_at
+            if self._peers.share(error, whole_at.step if whole_at else None) and whole_at:
+                self.progress = whole_at
+                try:
+                    self._save_after_error(agenda)
+                except Exception as second_error:
+                    warn(f"could not save step {whole_at.step} after the error: {second_error}")
+            raise
+
+    def _save_after_error(self, agenda: Agenda) -> None:
+        checkpoints = self._checkpoints
+        if self._unread:
+            self._record(agenda)
+            self._log(agenda)
+
+        if self.progress.step == self.progress.origin:
+            checkpoints.drop_origin()
+        elif checkpoints.saved_step != self.progress.step and not self._step.guard.tripped_at:
+            self._save(agenda)
+        checkpoints.finish()
+
     def _roll_back(self, tripped_at: Progress) -> None:
-        guard, checkpoints = self._step.guard, self._checkpoints
+        guard = self._step.guard
+        checkpoints = self._checkpoints
         self._monitor.ledger.switch("redo")
         checkpoints.writer.wait()
         self.world.hosts.on_first(checkpoints.lease.check)
         self._monitor.alert("Bad steps", f"{guard.bad_streak} in a row up to step {tripped_at.step}: rolling back")
-        tripped_at = guard.rollback(tripped_at)
+
+        guard.require_rollback_left(tripped_at)
+        to_step = checkpoints.reachable_return_step(tripped_at)
+        tripped_at = guard.rollback(tripped_at, to_step)
         record = tripped_at.rollbacks[-1]
         # If that step's save failed, an earlier one and a replay lead to the same weights.
-        start = self._starts.resume(up_to=record.to_step)
+        start = self._starts.resume(up_to=to_step)
         if start is None:
-            require(record.to_step == tripped_at.origin, f"cannot roll back: step {record.to_step} is not saved")
+            require(checkpoints.from_seed, f"cannot roll back: no checkpoint is left from step {to_step} or before")
             self._starts.reset_state()
-            start = self._starts.begin()
+            start = Start(tokenizer=checkpoints.start.tokenizer, began_in_version=checkpoints.start.began_in_version)
         warn(
             f"rollback {len(tripped_at.rollbacks)}: steps {record.first_bad_step} to {record.last_bad_step} were bad, "
-            f"so the run returns to step {record.to_step} and goes on past their batches"
+            f"so the run returns to step {to_step} and goes on past their batches"
         )
-        if record.to_step == tripped_at.origin and record.to_step % (self.config.checkpoint.every or 1):
+        if to_step == tripped_at.origin and to_step % (self.config.checkpoint.every or 1):
             warn("that is where load_path began this run; one that had begun earlier would have gone back further")
+
         checkpoints.roll_back_to(start)
-        self._monitor.rewind(start.progress.step)
         guard_state = replace(start.guard, skipped_steps=guard.skipped_steps, bad_streak=0, spike_streak=0)
         progress = after_rollback(self.config, self.stream.epoch_size, start.progress, tripped_at)
-        self._go_to(replace(start, guard=guard_state, progress=progress))
-        if start.manifest is None:  # Back at the very beginning, so the callbacks begin again too.
-            self.callbacks.call("on_start", self)
+        self._go_to(replace(start, guard=guard_state, progress=progress, data_history=self.stream.history))
+        self._monitor.rewind(self._logged_step())
+        if progress.step == progress.origin:  # Back at the very beginning, so the callbacks begin again too.
+            self._call_back("on_start")
+
+    def _logged_step(self) -> int:
+        """Return the step up to which the rows in the history are complete."""
+        return self.progress.step - 1 if self._unlogged else self.progress.step
 
     def _go_to(self, start: Start) -> None:
-        """Set all that is not a tensor to `start`, whose tensors the model and the optimizer already hold."""
-        self.progress, self.plan = start.progress, Plan(self.config, self.stream.epoch_size, start.progress)
+        """Restore the progress, the data position, the guard and the callbacks. The tensors are loaded already."""
+        self.progress = start.progress
+        self.plan = Plan(self.config, self.stream.epoch_size, start.progress)
         self.stream.go_on_from(start.data_history)
         self._checkpoints.go_on_from(start)
         self._step.guard.restore(start.guard)
         self.callbacks.restore(start.callbacks)
         self._monitor.peaks = dict(start.manifest.peaks) if start.manifest else {}
+        self._unlogged = UnloggedRow.stored_in(start.manifest)
         self._close_loader()
 
     def _catch_up(self) -> None:
-        """Look at the run folder again, and load it anew if another job has saved or rolled back since."""
+        """Look at the run folder again, and load it anew after an error, or if another job has changed it."""
         checkpoints = self._checkpoints
-        found, ours = self._starts.peek(checkpoints.start.damaged_steps), checkpoints.newest
+        found = self._starts.peek(checkpoints.start.damaged_steps)
+        ours = checkpoints.newest
         theirs = found.manifest if found else None
-        if self.world.hosts.on_first(lambda: (theirs and theirs.files) != (ours and ours.files)):
+        has_changed = self.world.hosts.on_first(lambda: (theirs and theirs.files) != (ours and ours.files))
+        if has_changed or self._has_failed:
             if not found:
                 self._starts.reset_state()
             self._go_to(self._starts.start())
+            self.model.zero_grad()
+            self._has_failed = False
         elif found:
             checkpoints.go_on_from(found)
         require(not checkpoints.start.refusal, checkpoints.start.refusal or "")
@@ -258,14 +404,22 @@ class Trainer:
             self._close_loader()
         self.plan = Plan(self.config, self.stream.epoch_size, self.progress)
 
+    def _open_loader(self) -> Iterator[Batch]:
+        rank = self._step.mesh.data_rank
+        shares = (rank_share(samples, rank, self.setup.layout.data) for samples in self.plan.batches(self.progress))
+        self._loader = Loader(self.stream, shares)
+        self._batches = agreed_batches(self._loader, self._peers) if self._peers.hosts.size > 1 else self._loader
+        return self._batches
+
     def _close_loader(self) -> None:
         if self._loader:
             self._loader.close()
         self._loader = None
+        self._batches = None
 
     def _has_work(self) -> bool:
         run = self._monitor.run
-        if self._checkpoints.saved_step == self.progress.step >= self.plan.last_step:
+        if self._checkpoints.saved_step == self.progress.step and self._logged_step() >= self.plan.last_step:
             say(f"{run} is already at step {self.progress.step}; there is nothing to do")
         elif self.world.hosts.on_first((run / STOP_FILE).exists):
             say(f"{run / STOP_FILE} exists; delete it to go on")
@@ -276,28 +430,41 @@ class Trainer:
         return False
 
     def _report_end(self, stop_reason: str | None) -> None:
-        signals.set_requeue(stop_reason == BY_SIGNAL and self.progress.step < self.plan.last_step)
+        signals.set_requeue(stop_reason == BY_SIGNAL and self._logged_step() < self.plan.last_step)
         say(f"Stopped at step {self.progress.step} by {stop_reason}" if stop_reason else "Done")
 
     @contextmanager
     def _running(self, started_at: float, alive: Callable[[], None]) -> Iterator[Agenda]:
         """Take the run folder, and open all that writes to it. Every check is done, so a refused job evicts none."""
-        world, monitor, checkpoints, failed = self.world, self._monitor, self._checkpoints, True
+        world = self.world
+        monitor = self._monitor
+        checkpoints = self._checkpoints
+        if not checkpoints.start.manifest:
+            world.hosts.on_first(lambda: check_folder_is_free(monitor.run, self.config))
         world.hosts.on_each(lambda: probe_folder(monitor.run) if world.rank % world.node_size == 0 else None)
+
         with holding_lease(monitor.run, world.hosts) as lease:
             world.hosts.on_first(lambda: cancel_unfinished_writes(lease))
             self._catch_up()  # Only now can the folder no longer change.
-            agenda, self._scorer.on_batch = Agenda(self.config, self.plan, started_at), alive
+            self._close_loader()
+            self._unread.clear()
+            self._scorer.on_batch = alive
+            agenda = Agenda(self.config, self.plan, started_at)
+
             with agenda.listening(lease, watch_folder=world.rank == 0):
                 checkpoints.open(lease)
+                self._peers = Peers(world.hosts)
+                self._has_failed = True
                 try:
                     announce(self.config, self.setup, world, self.stream, self.plan, checkpoints.start, self.progress)
-                    world.hosts.on_first(lambda: monitor.open(lease, self.progress.step, self.plan.last_step))
-                    self.callbacks.call("on_start", self)
-                    monitor.restart_clock(self.progress.tokens)
+                    world.hosts.on_first(lambda: self._open_monitor(lease))
                     yield agenda
-                    failed = False
+                    self._has_failed = False
                 finally:
+                    self._peers = Peers(Hosts())
                     checkpoints.close()
-                    monitor.close(failed)
+                    monitor.close(self._has_failed)
                     self._close_loader()
+
+    def _open_monitor(self, lease: Lease) -> None:
+        self._monitor.open(lease, self._logged_step(), self.plan.last_step, self._checkpoints.unwritten_rows())

@@ -2,6 +2,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import threading
 from contextlib import contextmanager, suppress
 
@@ -58,8 +59,8 @@ def test_with_nothing_intact_the_run_stops_instead_of_starting_anew(lab, capfd):
 
 def test_a_newer_format_is_refused_and_not_skipped(lab):
     run = lab.train("run", "train.stop_at=8")
-    (lab.folder / "run/step8/manifest.json").write_text(json.dumps(run.manifest() | {"version": 3}))
-    with pytest.raises(UserError, match=r"version 3, newer .* upgrade"):
+    (lab.folder / "run/step8/manifest.json").write_text(json.dumps(run.manifest() | {"version": 99}))
+    with pytest.raises(UserError, match=r"version 99, newer .* upgrade"):
         lab.train("run")
 
 
@@ -84,7 +85,7 @@ def failing_from(monkeypatch, first_failure):
 
         return change
 
-    for method in ("write", "delete"):
+    for method in ("write_new", "delete"):
         monkeypatch.setattr(LocalLocation, method, guarded(getattr(LocalLocation, method)))
     return state
 
@@ -137,11 +138,13 @@ def test_a_failed_final_save_exits_non_zero_and_keeps_the_last_good_one(lab, mon
 
 
 def test_a_background_save_holds_the_state_of_its_own_step(lab, monkeypatch):
-    blocking, released, write = lab.train("blocking", "train.stop_at=4"), threading.Event(), LocalLocation.write
+    blocking = lab.train("blocking", "train.stop_at=4")
+    released = threading.Event()
+    write_new = LocalLocation.write_new
 
     def slow(self, data):
         assert "step4" not in self.url or released.wait(60)
-        write(self, data)
+        return write_new(self, data)
 
     @contextmanager
     def release_at_step_7(trainer):
@@ -149,7 +152,7 @@ def test_a_background_save_holds_the_state_of_its_own_step(lab, monkeypatch):
         trainer.train_step = lambda votes: (step(votes), trainer.progress.step == 7 and released.set())[0]
         yield
 
-    monkeypatch.setattr(LocalLocation, "write", slow)
+    monkeypatch.setattr(LocalLocation, "write_new", slow)
     files = lab.train("run", meddle=release_at_step_7).manifest(4)["files"]
     assert all(files[name] == record for name, record in blocking.manifest()["files"].items() if "0000" in name)
 
@@ -199,6 +202,6 @@ def test_failed_saves_leave_no_folder(lab, monkeypatch, quick_retries):
 
 def test_a_newer_run_folder_is_refused(lab, cli):
     run, file = lab.train("run", "train.stop_at=1"), lab.folder / "run/config.yaml"
-    file.write_text(file.read_text().replace("format version 2", "format version 3"))
+    file.write_text(re.sub(r"format version \d+", "format version 99", file.read_text()))
     for command in (["train", *lab.arguments("run")], ["report", run, "--out", lab.folder / "report.html"]):
-        assert "run folder format version 3, newer" in cli(*command, code=2).err
+        assert "run folder format version 99, newer" in cli(*command, code=2).err

@@ -3,7 +3,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -96,26 +95,26 @@ def test_a_job_that_loses_the_lease_at_any_moment_changes_nothing_more(lab, monk
     assert moment >= 15
 
 
-def test_a_job_frozen_inside_a_write_cannot_harm_the_next(lab, folder, request, monkeypatch, cli):
-    """The older job has passed its check of the lease, and is writing step 8, when the newer one runs to its end."""
-    older, frozen, woken = Trainer(lab.config("optim.lr=0.5", name=folder)), threading.Event(), threading.Event()
+@pytest.mark.parametrize("store", ["local", "s3", "s3 in parts", "gcs"])
+def test_a_frozen_jobs_late_write_cannot_replace_the_next_jobs_file(lab, store, request, monkeypatch, cli):
+    """The older job has checked the lease, and not yet begun to write step 8, when the newer one runs to its end."""
+    folder = f"{lab.folder if store == 'local' else request.getfixturevalue(store.split()[0]).url}/run"
+    if store == "s3 in parts":  # Only an upload's last part may be small, so it gets one part.
+        monkeypatch.setattr("olmo_train.storage.s3.PART_BYTES", 20_000)
+        monkeypatch.setattr("olmo_train.storage.s3._MAX_PARTS", 1)
+    older = Trainer(lab.config("optim.lr=0.5", name=folder))
+    frozen = threading.Event()
+    woken = threading.Event()
+    kind = type(locate(folder))
+    write_new = kind.write_new
 
-    def freeze_once(path):
-        if "step8/model" in path and not frozen.is_set():
+    def write_late(self, data):
+        if "step8/model" in self.url and not frozen.is_set():
             frozen.set()
             assert woken.wait(120)
+        return write_new(self, data)
 
-    create = LocalLocation.create
-
-    @contextmanager
-    def create_slowly(self):
-        with create(self) as file:
-            freeze_once(self.url)
-            yield file
-
-    monkeypatch.setattr(LocalLocation, "create", create_slowly)
-    if "://" in folder:
-        request.getfixturevalue("s3").proxy.rule = lambda method, path: freeze_once(path) if method == "PUT" else None
+    monkeypatch.setattr(kind, "write_new", write_late)
     left = []
 
     def run_the_newer_job(_):

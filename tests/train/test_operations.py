@@ -104,7 +104,7 @@ class Machine:
                 raise StorageError("the disk is full")
             return original(location, data)
 
-        with patched(write, "write"), pytest.raises(UserError, match="is full") if step == stop else nullcontext():
+        with patched(write, "write_new"), pytest.raises(UserError, match="is full") if step == stop else nullcontext():
             self.job(stop).fit()
         assert not (self.folder / f"step{step}").children()
         self.reached(stop if step < stop else max([self.run.step, *saved_steps(self.folder)]), failed=[step])

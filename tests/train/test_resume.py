@@ -60,7 +60,8 @@ def test_after_a_resume_the_rate_is_the_closed_form_of_the_new_config(lab):
 
 def test_saving_logging_and_evaluating_change_nothing(lab):
     busy = ("checkpoint.every=1", "log.layer_norms=true", "eval.every=1", "log.profile_steps=[2]")
-    run = lab.train("busy", "model.dropout=0.1", *busy, f"eval.sets.held.paths={lab.folder}/tokens/b.npy")
+    write_tokens(lab.folder / "held.npy", 30 * 32, seed=7)
+    run = lab.train("busy", "model.dropout=0.1", *busy, f"eval.sets.held.paths={lab.folder}/held.npy")
     assert_identical(run, lab.train("quiet", "model.dropout=0.1", "checkpoint.every=null"))
     assert json.loads((run.folder / "profile/step2.trace.json").read())["traceEvents"]
 

@@ -80,15 +80,18 @@ class Guard:
         earlier = (rollback.to_step for rollback in progress.rollbacks)
         return max(last_good - last_good % self._save_every, progress.origin, *earlier)
 
-    def rollback(self, tripped_at: Progress) -> Progress:
-        """Returns `tripped_at`, with the rollback that it calls for added."""
-        first, step = tripped_at.step - self.bad_streak + 1, self.return_step(tripped_at)
-        if step is None:
+    def require_rollback_left(self, tripped_at: Progress) -> None:
+        if self.return_step(tripped_at) is None:
+            first = tripped_at.step - self.bad_streak + 1
             why = "checkpoint.every is null" if self._save_every is None else "guard.max_rollbacks is used up"
             raise UserError(
                 f"the run has diverged: steps {first} to {tripped_at.step} had a non-finite loss or gradient, or "
                 f"a spike, after {len(tripped_at.rollbacks)} rollbacks, and {why}. Try a lower optim.lr, and "
                 "look at those steps with `olmo-train inspect`"
             )
-        record = Rollback(step, first, tripped_at.step, tripped_at.position)
+
+    def rollback(self, tripped_at: Progress, to_step: int) -> Progress:
+        """Returns `tripped_at`, with a rollback to `to_step` added."""
+        first = tripped_at.step - self.bad_streak + 1
+        record = Rollback(to_step, first, tripped_at.step, tripped_at.position)
         return replace(tripped_at, rollbacks=[*tripped_at.rollbacks, record])
