@@ -19,7 +19,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     | {"gated_deltanet": "model.deltanet"},
     "loss": {"cross_entropy": "model.loss"},
     "optimizer": dict.fromkeys(["adamw", "muon"], "optim.optimizer"),
-    "schedule": dict.fromkeys(["cosine", "linear", "constant", "wsd", "inverse_sqrt"], "optim.schedule"),
+    "schedule": dict.fromkeys(["cosine", "linear", "constant", "wsd", "inverse_sqrt", "half_cosine"], "optim.schedule"),
     "callback": {},
     "source": {},
     "evaluator": {},

@@ -26,8 +26,8 @@ class TrainConfig:
     """The most sequences in one forward pass. `auto` takes the largest that the memory estimate allows."""
     batch_ramp: list[RampStage] = field(default_factory=list)
     """Smaller batches to begin with."""
-    stop_at: int | None = None
-    """Save and stop at this step. The schedule does not move."""
+    stop_at: int | str | None = None
+    """Save and stop at this step, or after a length as in `duration`. The schedule does not move."""
     extra_steps: int = 0
     """Steps to go on for after `duration`, at the last learning rate."""
     time_limit_minutes: float | None = None
@@ -59,6 +59,7 @@ class TrainConfig:
         require_positive("train", self, "global_batch_size", "micro_batch_size", "time_limit_minutes")
         require_positive("train", self, "duration", "stop_at", "extra_steps", "z_loss", or_zero=True)
         parse_span(self.duration, "train.duration")
+        parse_span(self.stop_at or 0, "train.stop_at")
         self.skip_steps = sorted(set(self.skip_steps))
         require(min(self.skip_steps, default=1) >= 1, "train.skip_steps counts steps from 1")
         share = self.activation_checkpointing

@@ -9,13 +9,13 @@ from olmo_train.config.spans import parse_span
 @dataclass
 class ScheduleConfig:
     name: str = "cosine"
-    """After the warm-up: `cosine`, `linear`, `constant`, `inverse_sqrt`, `wsd` (hold, then fall) or a plug-in's."""
+    """`cosine`, `half_cosine`, `linear`, `constant`, `inverse_sqrt`, `wsd` (hold, then fall) or a plug-in's."""
     warmup: int | str | None = None
     """Steps, or tokens, which the whole schedule then follows. By default 2% of the run, up to 2,000 steps."""
     warmup_start: float = 0.0
     """The rate that the warm-up starts from, as a fraction of `lr`."""
     final: float = 0.1
-    """The last rate of `cosine`, `linear` and `wsd`, as a fraction of `lr`."""
+    """The last rate of `cosine`, `half_cosine`, `linear` and `wsd`, as a fraction of `lr`."""
     length: int | str | None = None
     """Where the last rate is reached. By default, `train.duration`."""
     decay: int | str | None = None

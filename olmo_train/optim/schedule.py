@@ -53,6 +53,12 @@ def cosine(t: int, schedule: Schedule) -> float:
     return schedule.last + (schedule.peak - schedule.last) * ((1 + math.cos(math.pi * schedule.decayed(t))) / 2)
 
 
+@register("schedule", "half_cosine")
+def half_cosine(t: int, schedule: Schedule) -> float:
+    """Return the second half of a cosine, which falls fastest at once. It extends a cosine run from its midpoint."""
+    return schedule.last + (schedule.peak - schedule.last) * (1 - math.sin(math.pi / 2 * schedule.decayed(t)))
+
+
 @register("schedule", "linear")
 @register("schedule", "wsd")
 def linear(t: int, schedule: Schedule) -> float:
