@@ -205,7 +205,18 @@ def _write(
 def _manifest(manifests: list[Manifest]) -> Manifest:
     """Return the first manifest without an optimizer, and as far on as the one that has seen the most tokens."""
     furthest = max(manifests, key=lambda manifest: manifest.progress.tokens)
-    data = data_of_average(furthest, manifests)
-    averaged = replace(manifests[0], progress=furthest.progress, data=data, callbacks=furthest.callbacks)
-    averaged = replace(averaged, optimizer="", optimizer_updates=0, optimizer_description={}, frozen=[])
-    return replace(averaged, shards=1, replicas=1, permanent=Permanent(), peaks={})
+    return replace(
+        manifests[0],
+        progress=furthest.progress,
+        data=data_of_average(furthest, manifests),
+        callbacks=furthest.callbacks,
+        optimizer="",
+        optimizer_updates=0,
+        optimizer_description={},
+        frozen=[],
+        shards=1,
+        replicas=1,
+        permanent=Permanent(),
+        peaks={},
+        unlogged={},
+    )

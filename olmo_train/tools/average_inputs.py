@@ -14,6 +14,7 @@ from olmo_train.base.errors import require
 from olmo_train.base.pieces import Piece
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.config.schema import differences
+from olmo_train.config.variables import references_in
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.data.tokenizer_extras import Extras
 
@@ -35,6 +36,16 @@ def _require_alike(what: str, described: list[tuple[str, Mapping[str, object]]],
 def require_same_extra(checkpoints: list[Checkpoint]) -> None:
     advice = ". If no part of the model reads that, pass --allow-other-extra to keep the first one's"
     _require_alike("settings for plug-ins", [(c.name, {"extra": c.manifest.extra}) for c in checkpoints], advice)
+
+    # Text from the environment is saved as a reference and a salted hash, which only the value itself can match.
+    for checkpoint in checkpoints:
+        for reference in references_in(checkpoint.model.extra):
+            hashes = {c.manifest.references.get(reference) for c in checkpoints}
+            require(
+                len(hashes) == 1,
+                f"{checkpoint.name} was trained with another value of {reference} under extra than this environment "
+                f"has, so the inputs may differ there; set it as it was in training{advice}",
+            )
 
 
 def require_same_architecture(checkpoints: list[Checkpoint]) -> None:

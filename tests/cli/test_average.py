@@ -206,3 +206,17 @@ def test_a_killed_average_does_not_block_its_rerun(runs, tmp_path, cli, syncs):
     assert not list(out.glob("*.unfinished"))
     assert_mean(out, (1, runs[0].tensors()), (1, runs[1].tensors()))
     assert "not an empty folder" in cli(*arguments, code=2).err
+
+
+def test_an_extra_that_came_from_the_environment_is_compared_by_its_value(lab, cli, monkeypatch):
+    (lab.folder / "plain.py").write_text(
+        "import torch\nfrom olmo_train import register\n"
+        "register('mlp', 'plain')(lambda config, layer: torch.nn.Linear(config.d_model, config.d_model))\n"
+    )
+    options = (f"plugins=[{lab.folder}/plain.py]", "model.mlp=plain", "extra.kind=${oc.env:KIND}", "train.duration=1")
+    runs = []
+    for name, kind in {"a": "smooth-kind", "b": "sharp-kind", "c": "sharp-kind"}.items():
+        monkeypatch.setenv("KIND", kind)
+        runs.append(lab.train(name, *options))
+    assert "another value of" in cli("average", *runs, "--out", lab.folder / "mean", code=2).err
+    cli("average", *runs[1:], "--out", lab.folder / "mean")

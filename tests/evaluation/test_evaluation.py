@@ -2,6 +2,7 @@ import gzip
 import json
 import math
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from olmo_train import Trainer, Transformer
 from olmo_train.data.tokenizer import load_tokenizer
 from tests.support.lab import write_tokens
+from tests.support.ranks import ROOT
 
 
 def evaluations(run):
@@ -153,3 +155,21 @@ def test_a_bad_item_is_named_before_training(lab, cli):
     (lab.folder / "task.jsonl").write_text('\n{"context": "a", "choices": ["b", "c"], "label": 2}')
     options = (f"eval.tasks.quiz={lab.folder}/task.jsonl", "data.tokenizer=bytes")
     assert 'task.jsonl, line 2: "label"' in cli("train", *lab.arguments("run", *options), code=2).err
+
+
+def test_a_run_that_release_0_2_began_goes_on_scoring_the_first_samples(lab, cli):
+    stored = ROOT / "tests/stored"
+    run = lab.run("old")
+    shutil.copytree(stored / "v2/run", str(run))
+    samples = write_tokens(lab.folder / "held.npy", 16 * 20, seed=9).reshape(-1, 16)
+    samples[:4].tofile(lab.folder / "head.npy")
+    options = [f"save_folder={run}", f"plugins={stored}/v2/ideas.py", f"data.paths={stored}/v1/tokens/*.npy"]
+    options += [f"eval.sets.held={{paths: {lab.folder}/held.npy, dtype: uint16, max_samples: 4}}"]
+    options += [f"eval.sets.head={{paths: {lab.folder}/head.npy, dtype: uint16}}", "eval.every=1"]
+
+    for step in (5, 6):  # The second resume starts from a checkpoint of today's.
+        cli("train", stored / "v2/run/config.yaml", *options, f"train.stop_at={step}")
+        found = evaluations(run)
+        assert found["eval/held/CrossEntropyLoss"] == found["eval/head/CrossEntropyLoss"]
+    found = json.loads(cli("evaluate", run, "--plugin", stored / "v2/ideas.py", "--json").out)
+    assert found["eval/held/CrossEntropyLoss"] != pytest.approx(found["eval/head/CrossEntropyLoss"])

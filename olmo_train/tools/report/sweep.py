@@ -187,36 +187,52 @@ def comparison(runs: list[Run]) -> str:
     return f"{differ} Each tokenizer's runs are ranked apart. {advice}</p>{''.join(sections)}"
 
 
-def _ranking(runs: list[Run], held_out_key: str | None) -> str:
-    """Return the table of the runs, best first, and the charts of their final loss."""
-    swept = {k: row for k, row in differing_keys(runs).items() if not any(fnmatchcase(k, p) for p in _NOT_SWEPT)}
-    meaning, losses = final_losses(runs, held_out_key)
-    keys = independent_keys(swept)
-    columns = {key: row for key, row in swept.items() if key in keys or key in _SEEDS}
+def _table(runs: list[Run], losses: np.ndarray, shown: dict[str, list[Any]]) -> str:
+    """Return the table of the runs, best first. `shown` has each run's value of some config keys."""
+    columns = dict(shown)
     columns["Parameters"] = [run.parameters for run in runs]
     if any(run.active_parameters != run.parameters for run in runs):
         columns["Active"] = [run.active_parameters for run in runs]
     columns["Tokens"] = [run.last.get(TOKENS) for run in runs]
     columns["FLOPs"] = [None if run.flops is None else f"{run.flops:.3g}" for run in runs]
     columns["Final loss"] = [float(loss) if np.isfinite(loss) else None for loss in losses]
-    names = [run.name + " (unfinished)" * run.is_unfinished for run in runs]
-    rows = {names[index]: [column[index] for column in columns.values()] for index in np.argsort(losses, kind="stable")}
+
+    rows = {}
+    for index in np.argsort(losses, kind="stable"):
+        run = runs[index]
+        name = f"{run.name} (unfinished)" if run.is_unfinished else run.name
+        rows[name] = [column[index] for column in columns.values()]
+    return table(list(columns), rows)
+
+
+def _sweep_charts(runs: list[Run], losses: np.ndarray, keys: list[str]) -> list[str]:
+    charts = []
+    for key in keys[:_MOST_SWEEP_CHARTS]:
+        if key in differing_keys(runs):
+            others = [other for other in keys if other != key]
+            draw = partial(_draw_sweep, runs=runs, losses=losses, key=key, others=others)
+            charts.append(figure(f"Final loss against {short(key)}", draw))
+    return charts
+
+
+def _ranking(runs: list[Run], held_out_key: str | None) -> str:
+    """Return the table of the runs and the charts of their final loss."""
+    swept = {k: row for k, row in differing_keys(runs).items() if not any(fnmatchcase(k, p) for p in _NOT_SWEPT)}
+    keys = independent_keys(swept)
+    meaning, losses = final_losses(runs, held_out_key)
+    ranked = _table(runs, losses, {key: row for key, row in swept.items() if key in keys or key in _SEEDS})
 
     done = [index for index, run in enumerate(runs) if not run.is_unfinished and np.isfinite(losses[index])]
-    runs, losses = [runs[index] for index in done], losses[done]
-    charts = [
-        figure(
-            f"Final loss against {short(key)}",
-            partial(_draw_sweep, runs=runs, losses=losses, key=key, others=[other for other in keys if other != key]),
-        )
-        for key in keys[:_MOST_SWEEP_CHARTS]
-        if key in differing_keys(runs)
-    ]
-    chart, law = _scaling(runs, losses)
+    finished = [runs[index] for index in done]
+    sweep_charts = _sweep_charts(finished, losses[done], keys)
+    scaling_charts, law = _scaling(finished, losses[done])
+
     notes = [f"The final loss is {meaning}."]
-    notes += ["Runs that are unfinished, or have none, are not plotted against it."] * (len(done) < len(names))
-    notes += ["A ring marks the best point of each line."] * bool(charts)
-    return (
-        f"{table(list(columns), rows)}<p>{escape(' '.join(notes))}</p>"
-        f'<div class="charts">{"".join(charts + chart)}</div>' + f"<p>{escape(law)}</p>" * bool(law)
-    )
+    if len(finished) < len(runs):
+        notes.append("Runs that are unfinished, or have none, are not plotted against it.")
+    if sweep_charts:
+        notes.append("A ring marks the best point of each line.")
+
+    charts = "".join(sweep_charts + scaling_charts)
+    section = f'{ranked}<p>{escape(" ".join(notes))}</p><div class="charts">{charts}</div>'
+    return f"{section}<p>{escape(law)}</p>" if law else section
