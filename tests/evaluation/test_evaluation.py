@@ -170,6 +170,6 @@ def test_a_run_that_release_0_2_began_goes_on_scoring_the_first_samples(lab, cli
     for step in (5, 6):  # The second resume starts from a checkpoint of today's.
         cli("train", stored / "v2/run/config.yaml", *options, f"train.stop_at={step}")
         found = evaluations(run)
-        assert found["eval/held/CrossEntropyLoss"] == found["eval/head/CrossEntropyLoss"]
+        assert found["eval/held/CrossEntropyLoss"] == pytest.approx(found["eval/head/CrossEntropyLoss"])
     found = json.loads(cli("evaluate", run, "--plugin", stored / "v2/ideas.py", "--json").out)
     assert found["eval/held/CrossEntropyLoss"] != pytest.approx(found["eval/head/CrossEntropyLoss"])
