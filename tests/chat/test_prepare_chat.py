@@ -117,6 +117,13 @@ def test_an_answer_that_the_template_rewrites_later_gets_an_example_of_its_own(r
     assert answers_in(tmp_path / "out") == expected
 
 
+def test_a_very_long_conversation_is_read_unless_each_answer_must_be_spelled_apart(run, tmp_path):
+    run([{"messages": messages(*["a", "b"] * 1001)}], template=DROPS_REASONING)
+    assert answers_in(tmp_path / "out") == [["b<|im_end|>"] * 1001]
+    record = {"messages": messages(*["a", "x</think>b"] * 1001)}
+    assert "the limits are 1,000 answers" in run([record], "--overwrite", template=DROPS_REASONING, code=2).err
+
+
 def test_the_examples_of_one_conversation_are_in_one_split(run, tmp_path):
     records = [{"messages": messages("a", f"x</think>{n}", "c", str(n))} for n in range(20)]
     run(records, "--validation=0.5", template=DROPS_REASONING)

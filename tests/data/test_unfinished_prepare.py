@@ -32,6 +32,7 @@ def test_output_that_stopped_on_a_bad_line_is_refused_under_any_glob_until_the_r
     (source / "1.jsonl").write_text(good + "{\n")
     run = ("prepare", source, "--tokenizer=bytes", "--validation=0.3", "--out", lab.folder / "out")
     cli(*run, code=2)
+    assert (lab.folder / "out/prepare.unfinished").exists()
 
     for glob in ("*.npy", "part-00000-000.npy", "validation/*.npy", "**/*.npy", "part-*"):
         arguments = lab.arguments("run", f"data.paths={lab.folder}/out/{glob}")

@@ -13,8 +13,10 @@ from olmo_train.data.chat.template import BLANK, ChatTemplate
 Span = tuple[int, int]  # of characters
 THINK = "<think>"
 END_THINK = "</think>"
-_QUESTION_END = "\ue003\ue004\ue005"  # Marks where the message before an answer ends.
+_QUESTION_END = "5820461937"  # Marks the end of the message before an answer. No template escapes digits.
 _ANY_END = "\ue006"  # Stands for any token that ends a turn.
+_MAX_ANSWERS_APART = 1000
+_MAX_CHARS_APART = 1 << 28
 _BLANK_ANSWER = {"role": "assistant", "content": BLANK}
 
 
@@ -34,6 +36,14 @@ class _Answer(NamedTuple):
 def _shared_start(*texts: str) -> str:
     """Returns the longest text that all of these begin with."""
     return os.path.commonprefix(texts)  # noqa: RUF071
+
+
+def _require_affordable(n_answers: int, n_chars: int) -> None:
+    if n_answers > _MAX_ANSWERS_APART or n_answers * n_chars > _MAX_CHARS_APART:
+        raise BadChatError(
+            f"each of its {n_answers:,} answers must be spelled apart, with up to {n_chars:,} characters; the limits "
+            f"are {_MAX_ANSWERS_APART:,} answers and {_MAX_CHARS_APART:,} characters in all"
+        )
 
 
 def _split_thought(message: Message) -> tuple[str, str]:
@@ -63,6 +73,7 @@ class AnswerFinder:
             # Spelling each turn apart takes time in the square of their number, which most conversations are spared.
             if turn == chat.learnt[-1] and whole.answers and (earlier := self._plain_answers(chat, whole.text)):
                 return [Example(whole.text, earlier + whole.answers)]
+            _require_affordable(len(chat.learnt), len(whole.text))
         return [example for example in reversed(examples) if example.answers]
 
     def _answer(self, chat: Chat, turn: int, whole: str) -> _Answer:
@@ -98,7 +109,12 @@ class AnswerFinder:
         if answer is not None:
             messages.append(answer)
         text = self._template.render(chat.with_messages(messages), add_generation_prompt=answer is None)
-        tail = text.rpartition(_QUESTION_END)[2]
+        _, is_spelled, tail = text.rpartition(_QUESTION_END)
+        if not is_spelled:
+            raise BadChatError(
+                f"the chat template leaves out the 'content' of its message {turn}, whose role is {question['role']!r}"
+            )
+
         end = self._template.turn_end.match(tail)
         return _ANY_END + tail[end.end() :] if end else tail
 

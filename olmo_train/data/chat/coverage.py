@@ -5,11 +5,10 @@ Each text of the conversation gets a mark, the marked conversation is spelled, a
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from olmo_train.data.chat.answers import END_THINK, AnswerFinder
+from olmo_train.data.chat.answers import END_THINK, THINK, AnswerFinder
 from olmo_train.data.chat.conversation import (
     REASONING_FIELDS,
     BadChatError,
@@ -70,7 +69,8 @@ def _marked_call(call: dict[str, Any], what: str, marks: _Marks) -> dict[str, An
 def _marked_message(message: Message, name: str, is_learnt: bool, marks: _Marks) -> Message:
     marked = dict(message)
     if content := message["content"]:
-        if is_learnt and END_THINK in content:
+        thought, has_thought, _ = content.partition(END_THINK)
+        if is_learnt and has_thought and thought.replace(THINK, "").strip():
             content = content.replace(END_THINK, marks.new(f"the thought in the 'content' of {name}") + END_THINK, 1)
         marked["content"] = content + marks.new(f"the 'content' of {name}, whose role is {message['role']!r}")
 
@@ -138,9 +138,8 @@ def require_all_used(template: ChatTemplate, chat: Chat) -> None:
     missing = marks.missing_from(template.render(marked))
     if missing:
         # Earlier reasoning is in the example of its own turn.
-        with suppress(BadChatError):
-            examples = AnswerFinder(template).examples(marked)
-            missing = marks.missing_from("\n".join(example.text for example in examples))
+        examples = AnswerFinder(template).examples(marked)
+        missing = marks.missing_from("\n".join(example.text for example in examples))
     if missing:
         named = list(dict.fromkeys(what for what, _ in missing))[:4]
         raise BadChatError(f"the chat template leaves out {'; and '.join(named)}", field=missing[0][1])
