@@ -102,7 +102,7 @@ class WebLocation(Location):
     def write(self, data: bytes | memoryview) -> None:
         raise self._read_only()
 
-    def write_new(self, data: bytes) -> bool:
+    def write_new(self, data: bytes | memoryview) -> bool:
         raise self._read_only()
 
     def write_from(self, offset: int, data: bytes) -> None:

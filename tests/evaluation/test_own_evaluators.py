@@ -68,6 +68,7 @@ EXPERTS = ("model.moe={n_experts: 4, top_k: 2, d_ff: 16}", "parallel.expert=2")
 
 @pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, ()), (2, EXPERTS), *LAYOUTS])
 def test_an_evaluator_gives_a_plain_models_numbers_under_every_layout(lab, cli, options, ranks, layout):
+    layout = ("model.n_layers=4", *layout)
     run = lab.train("run", *options, "eval.evaluators.mine={name: Probe, step: 3}", *layout, ranks=ranks)
     model = Transformer(lab.config(*layout).model).eval()
     model.load_state_dict(run.tensors())
