@@ -6,8 +6,9 @@ import pytest
 
 from olmo_train import RunConfig, UserError
 from olmo_train.base.errors import redact
-from olmo_train.config import read_config, shipped_configs
+from olmo_train.config import shipped_configs
 from olmo_train.config.model import MODEL_LIMITS, chunk_tokens
+from olmo_train.interop.configs import read_config
 from tests.support.ranks import ROOT
 
 CLEAN = """\

@@ -2,7 +2,6 @@
 extends: pretrain.yaml
 load_path: runs/recipe/pretrain
 load_progress: false
-load_data_position: true
 data:
   sources: {code: {weight: 1}, prose: {weight: 1}}
 train: {duration: 100}

@@ -1,4 +1,4 @@
-"""The manifest, whose presence makes a folder a checkpoint. docs/checkpoints.md describes the format."""
+"""The manifest, whose presence makes a folder a checkpoint. docs/checkpoint-format.md describes the format."""
 
 import hashlib
 import json
@@ -16,8 +16,9 @@ from olmo_train.config.loop import CheckpointConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.schema import convert
 from olmo_train.config.variables import GuardedValues, describe_secrets, references_in, with_known_secrets
-from olmo_train.data.history import SourceSummary, cursors_after, with_also_seen
-from olmo_train.data.mixture import Mixture
+from olmo_train.data.eras import with_read_up_to
+from olmo_train.data.history import DataHistory, SourceSummary
+from olmo_train.data.old_fingerprint import history_from_fingerprint
 from olmo_train.data.tokenizer_extras import Extras
 from olmo_train.storage import Location, MissingError
 
@@ -102,7 +103,7 @@ class Manifest:
     shards: int
     replicas: int
     files: dict[str, FileRecord]
-    data: dict[str, Any]  # the stream's fingerprint
+    data: DataHistory
     permanent: Permanent = field(default_factory=Permanent)
     changes: list[Change] = field(default_factory=list)
     peaks: dict[str, float] = field(default_factory=dict)  # the largest loss and norm since the last logged step
@@ -131,30 +132,27 @@ class Manifest:
 
     @property
     def seq_len(self) -> int:
-        return int(self.data["seq_len"])
+        return self.data.eras[-1].seq_len
 
     @property
     def epoch_size(self) -> int:
-        return int(self.data["epoch_size"])
+        return self.data.eras[-1].epoch_size
 
     def source_summaries(self) -> list[SourceSummary]:
         """Returns each source that the run has had, with its share of the samples so far."""
-        position = self.progress.position
-        counts = Mixture(self.data["stages"]).counts(position)
-        return [
-            SourceSummary(name, len(files), sum(file[1] for file in files), count / max(position, 1))
-            for (name, files), count in zip(self.data["sources"].items(), counts, strict=True)
-        ]
+        return self.data.summaries(self.progress.position)
 
     def encode(self) -> bytes:
         body = {"format": FORMAT, "version": VERSION} | asdict(self)
         return json.dumps(body | {"checksum": _checksum(body)}).encode()
 
 
-def data_of_average(furthest: Manifest, inputs: list[Manifest]) -> dict[str, Any]:
+def data_of_average(furthest: Manifest, inputs: list[Manifest]) -> DataHistory:
     """Returns the data record of `furthest`, in which all that any of `inputs` has read counts as seen."""
-    seen = (cursor for each in inputs for cursor in cursors_after(each.data, each.progress.next_position))
-    return with_also_seen(furthest.data, seen)
+    history = furthest.data
+    for manifest in inputs:
+        history = history.with_all_seen_by(with_read_up_to(manifest.data, manifest.progress.furthest_position))
+    return history
 
 
 def _checksum(body: dict[str, Any]) -> str:
@@ -179,6 +177,8 @@ def read_manifest(folder: Location) -> Manifest:
     if body.pop("checksum", None) != _checksum(body):
         raise DamagedError(f"{file} is damaged: its checksum does not match")
     fields = {key: value for key, value in body.items() if key not in ("format", "version")}
+    if "eras" not in fields["data"]:
+        fields["data"] = asdict(history_from_fingerprint(fields["data"]))
     manifest: Manifest = convert(Manifest, with_note(folder, fields))
     require(all(re.fullmatch(r"\w[\w.-]*", name) for name in manifest.files), f"{file} lists a path, not a name")
     return manifest

@@ -49,6 +49,11 @@ class Progress:
         """`position`, or further on if a rollback has just returned to this step."""
         return max([self.position, *(r.position for r in self.rollbacks if r.to_step <= self.step)])
 
+    @property
+    def furthest_position(self) -> int:
+        """The first global sample index that no step has had, not even one that a rollback has undone."""
+        return max([self.position, *(rollback.position for rollback in self.rollbacks)])
+
     def samples_from(self, position: int, offset: int, count: int) -> Sequence[int]:
         """Returns `count` global sample indices, the first `offset` past `position`. Skipped ones do not count."""
         first, last = (self._past_skips(position, n) for n in (offset, offset + count - 1))

@@ -37,7 +37,7 @@ def _print(samples: list[dict[str, Any]], as_json: bool) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from olmo_train.config import RunConfig
+    from olmo_train.interop.configs import RunConfig
     from olmo_train.tools.inspection import samples_of_step
 
     require(args.step >= 1, f"--step counts from 1, not from {args.step}")

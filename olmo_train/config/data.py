@@ -69,9 +69,11 @@ class DataConfig:
     prefetch: int = 4
     """Steps that are read ahead."""
     allow_change: bool = False
-    """Resume, at the same sample count, although the data differs from the checkpoint's."""
+    """Resume although a source's files, `seq_len`, `seed` or `order` differ. The run goes on with unseen tokens."""
     label_masks: list[str] = field(default_factory=list)
     """A [mask](chat.md#label-masks) for each file of `paths`, in order: one bool a token, true where it is a target."""
+    drop_overlong: bool = False
+    """Leave out the conversations that are longer than `seq_len`, even if they are over 1% of a source or a set."""
 
     def __post_init__(self) -> None:
         require(self.seq_len >= 2, f"data.seq_len must be at least 2, not {self.seq_len}")

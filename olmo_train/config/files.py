@@ -31,7 +31,7 @@ MAX_EXTENDED_FILES = 32
 NAMED_FOLDER = "runs/${run_name}"
 _TOP_DEFAULTS = {"seed": 6198, "save_folder": NAMED_FOLDER}
 # The keys that hold plug-ins' options, which have no declared types.
-FREE_KEYS = (("extra",), ("callbacks",), ("eval", "evaluators"))
+FREE_KEYS = (("extra",), ("callbacks",), ("eval", "evaluators"), ("train", "objective"))
 # The keys whose text may be a secret. Other text names the run's files and parts, which it has to find again.
 _SECRET_KEYS = (*FREE_KEYS, ("log",))
 _ESCAPES = re.compile(r"(\\*)\$\{")
@@ -43,6 +43,9 @@ class ConfigTree(dict[str, Any]):
     def __init__(self, tree: dict[str, Any], arguments: Sequence[str]) -> None:
         super().__init__(tree)
         self.arguments = list(arguments)
+
+
+yaml.SafeDumper.add_representer(ConfigTree, yaml.SafeDumper.represent_dict)  # It refuses any subclass of dict.
 
 
 def map_text(tree: Any, change: Callable[[str], Any]) -> Any:

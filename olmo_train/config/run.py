@@ -44,7 +44,7 @@ class RunConfig:
     """`load_path` brings the optimizer's state, if it has one."""
     load_progress: bool = True
     """`load_path` brings the step, and with it the schedule's and the data's position, if it has them."""
-    load_data_position: bool | Literal["auto"] = False
+    load_data_position: bool | Literal["auto"] = "auto"
     """With `load_progress: false`, each source [goes on](changing.md#annealing) with unseen tokens. `true` insists."""
     load_resize_vocab: bool = False
     """Let `model.vocab_size` differ from `load_path`'s. New tokens start from the mean of the old ones' rows."""
@@ -142,8 +142,7 @@ class RunConfig:
 
     def _chosen_parts(self) -> list[tuple[str, str, str]]:
         return [
-            ("model.mlp", "mlp", self.model.mlp),
-            *(("model.attention", "attention", name) for name in self.model.attention_pattern),
+            *self.model.chosen_parts(),
             ("train.loss", "loss", self.train.loss),
             ("optim.name", "optimizer", self.optim.name),
             ("optim.schedule.name", "schedule", self.optim.schedule.name),

@@ -1,18 +1,57 @@
-"""How far a chain of runs has read each source, so that a later stage can go on from there."""
+"""The record of what a run reads: with it, every sample of the run, past or to come, is a function of its index.
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+A run's data is a list of eras. A new one begins where a resume changes the sources, and says where each goes on.
+"""
 
-from olmo_train.config.schema import convert
+from bisect import bisect_right
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
 from olmo_train.data.mixture import Mixture
 
 
-class SourceSummary(NamedTuple):
-    name: str
-    n_files: int
+@dataclass(frozen=True)
+class MaskRecord:
+    digest: str
+    windows: str | None
+    location: str = ""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of tokens, such as a file. It is known by its tokens, so it may be moved or renamed."""
+
     n_tokens: int
-    share: float
+    digest: str  # of its first tokens
+    windows: str | None = None  # a hash of stretches spread over it
+    mask: MaskRecord | None = None
+    location: str = ""  # where it was last seen, to read it again once the config no longer names it
+    dtype: str | None = None
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        return self.n_tokens, self.digest
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a source holds, and how that is cut into samples."""
+
+    parts: list[Part]
+    seq_len: int
+    n_samples: int
+    packing: str | None = None  # a hash of how its conversations are packed, if it has any
+
+    @property
+    def used_parts(self) -> list[tuple[int, str]]:
+        """The identities of the parts that give samples, in order."""
+        shortest = 1 if self.packing else self.seq_len
+        return [part.identity for part in self.parts if part.n_tokens >= shortest]
+
+    def has_samples_of(self, other: "Contents") -> bool:
+        """Returns whether each sample number means the same tokens in both."""
+        is_cut_alike = (self.seq_len, self.n_samples) == (other.seq_len, other.n_samples)
+        return is_cut_alike and self.used_parts == other.used_parts
 
 
 @dataclass(frozen=True)
@@ -28,81 +67,118 @@ class Shuffle:
 
 @dataclass(frozen=True)
 class Cursor:
-    """A source is known by its tokens, so it may be renamed or moved between stages."""
+    """A place in one pass over a source. The samples before it have been read, and so have all earlier passes."""
 
-    files: list[str]
-    seq_len: int
-    shuffle: Shuffle  # the last pass that was begun
-    drawn: int  # from that pass
+    contents: int  # an index into the history's `contents`
+    shuffle: Shuffle
+    place: int = 0
+    # Indices into the history's `seen`. This pass leaves out each sample that shares a token with those.
+    avoids: list[int] = field(default_factory=list)
+
+    @property
+    def whole_passes(self) -> int:
+        is_at_the_end = self.place == self.shuffle.size and not self.avoids
+        return self.shuffle.epoch + is_at_the_end
 
     @property
     def passes(self) -> float:
-        return self.shuffle.epoch + self.drawn / self.shuffle.size
+        return self.shuffle.epoch + self.place / self.shuffle.size
+
+
+@dataclass(frozen=True)
+class SourceStart:
+    name: str
+    cursor: Cursor  # where the source stands when the era begins
+
+
+@dataclass(frozen=True)
+class Mix:
+    start: int  # a global sample index
+    weights: list[float]  # one for each source of the era
+
+
+@dataclass(frozen=True)
+class Era:
+    """A range of global sample indices, in which the sources stay the same. It ends where the next begins."""
+
+    seed: int
+    order: str
+    seq_len: int
+    epoch_size: int
+    sources: list[SourceStart]
+    mixes: list[Mix]
+    tokens_before: int = 0  # in the samples of the earlier eras
+
+    @property
+    def start(self) -> int:
+        return self.mixes[0].start
+
+    def mixture(self) -> Mixture:
+        """Returns the mixes, with indices that count from the era's start."""
+        return Mixture([(mix.start - self.start, mix.weights) for mix in self.mixes])
+
+    def counts(self, position: int) -> list[int]:
+        """Returns how many samples each source gives from the era's start up to `position`."""
+        return self.mixture().counts(max(0, position - self.start))
+
+
+class SourceSummary(NamedTuple):
+    name: str
+    n_files: int
+    n_tokens: int
+    share: float
 
 
 @dataclass(frozen=True)
 class DataHistory:
-    earlier: list[Cursor] = field(default_factory=list)  # left by the stages before this run
-    continues: bool = False  # whether this run's sources go on from them
+    contents: list[Contents] = field(default_factory=list)
+    seen: list[Cursor] = field(default_factory=list)  # left by the stages before this run, and by its ended eras
+    eras: list[Era] = field(default_factory=list)
+    n_ignored: int = 0  # This run does not go on from the first so many of `seen`: `load_data_position: false`.
 
-    @classmethod
-    def of(cls, fingerprint: dict[str, Any]) -> "DataHistory":
-        history: DataHistory = convert(cls, fingerprint.get("history", {}))
+    def contents_of(self, source: SourceStart) -> Contents:
+        return self.contents[source.cursor.contents]
+
+    def with_contents(self, contents: Contents) -> tuple["DataHistory", int]:
+        """Returns a history that lists `contents`, and their index."""
+        if contents in self.contents:
+            return self, self.contents.index(contents)
+        return replace(self, contents=[*self.contents, contents]), len(self.contents)
+
+    def with_seen(self, cursor: Cursor) -> tuple["DataHistory", int]:
+        """Returns a history in which all before `cursor` has been read, and the cursor's index."""
+        if cursor in self.seen[self.n_ignored :]:
+            return self, self.seen.index(cursor, self.n_ignored)
+        return replace(self, seen=[*self.seen, cursor]), len(self.seen)
+
+    def with_all_seen_by(self, other: "DataHistory") -> "DataHistory":
+        history = self
+        indices: list[int] = []  # here, of each of `other.seen`
+        for cursor in other.seen:
+            history, contents = history.with_contents(other.contents[cursor.contents])
+            avoids = [indices[index] for index in cursor.avoids]
+            history, index = history.with_seen(replace(cursor, contents=contents, avoids=avoids))
+            indices.append(index)
         return history
 
+    def era_number(self, index: int) -> int:
+        """Returns which era holds the global sample `index`."""
+        return bisect_right(self.eras, index, key=lambda era: era.start) - 1
 
-@dataclass(frozen=True)
-class SourceOrder:
-    """Finishes the pass that `earlier` began, if there is one, and then shuffles each pass as `own` says."""
+    def counts(self, position: int) -> dict[str, int]:
+        """Returns how many of the first `position` samples each source gives, by name."""
+        counts: dict[str, int] = {}
+        ends = [*(era.start for era in self.eras[1:]), position]
+        for era, end in zip(self.eras, ends, strict=True):
+            for source, count in zip(era.sources, era.counts(min(end, position)), strict=True):
+                counts[source.name] = counts.get(source.name, 0) + count
+        return counts
 
-    files: list[str]
-    seq_len: int
-    own: Shuffle
-    earlier: Cursor | None
-
-    def find(self, draw: int) -> tuple[Shuffle, int]:
-        """Returns the pass that the source's `draw`-th sample in this run belongs to, and its place in that pass."""
-        first_epoch = 0
-        if earlier := self.earlier:
-            if earlier.drawn + draw < earlier.shuffle.size:
-                return earlier.shuffle, earlier.drawn + draw
-            first_epoch, draw = earlier.shuffle.epoch + 1, earlier.drawn + draw - earlier.shuffle.size
-        own = self.own
-        return Shuffle(own.order, own.seed, own.name, first_epoch + draw // own.size, own.size), draw % own.size
-
-    def cursor(self, n_drawn: int) -> Cursor:
-        shuffle, place = self.find(n_drawn - 1)
-        return Cursor(self.files, self.seq_len, shuffle, place + 1)
-
-
-def source_orders(fingerprint: dict[str, Any]) -> list[SourceOrder]:
-    """Returns the order of each source of a stream. Only one of two sources with the same files can go on."""
-    history, seq_len, orders = DataHistory.of(fingerprint), fingerprint["seq_len"], []
-    unclaimed = {(*cursor.files, cursor.seq_len): cursor for cursor in history.earlier if history.continues}
-    for name, listed in fingerprint["sources"].items():
-        shortest = 1 if name in fingerprint.get("packings", {}) else seq_len  # of the files that give samples
-        files = [f"{n_tokens}:{digest}" for _, n_tokens, digest in listed if n_tokens >= shortest]
-        size = fingerprint.get("sizes", {}).get(name) or sum(n_tokens // seq_len for _, n_tokens, _ in listed)
-        size = fingerprint["epoch_size"] if fingerprint["order"] == "olmo" else size
-        own = Shuffle(fingerprint["order"], fingerprint["seed"], name, 0, size)
-        orders.append(SourceOrder(files, seq_len, own, unclaimed.pop((*files, seq_len), None)))
-    return orders
-
-
-def furthest(cursors: Iterable[Cursor]) -> list[Cursor]:
-    """Returns one cursor for each source: the one that has read the most."""
-    by_progress = sorted(cursors, key=lambda cursor: cursor.passes)
-    return list({(*cursor.files, cursor.seq_len): cursor for cursor in by_progress}.values())
-
-
-def cursors_after(fingerprint: dict[str, Any], position: int) -> list[Cursor]:
-    """Returns where each source stands after a stream's first `position` samples, earlier stages' sources included."""
-    counts = Mixture(fingerprint["stages"]).counts(position)
-    own = [order.cursor(count) for order, count in zip(source_orders(fingerprint), counts, strict=True) if count]
-    also_seen = convert(list[Cursor], fingerprint.get("also_seen"))
-    return furthest([*DataHistory.of(fingerprint).earlier, *also_seen, *own])
-
-
-def with_also_seen(fingerprint: dict[str, Any], cursors: Iterable[Cursor]) -> dict[str, Any]:
-    """Returns the fingerprint for an average, whose inputs may each have read other samples."""
-    return fingerprint | {"also_seen": [asdict(cursor) for cursor in furthest(cursors)]}
+    def summaries(self, position: int) -> list[SourceSummary]:
+        """Returns each source that the run has had, with its share of the first `position` samples."""
+        counts = self.counts(position)
+        parts = {source.name: self.contents_of(source).parts for era in self.eras for source in era.sources}
+        return [
+            SourceSummary(name, len(own), sum(part.n_tokens for part in own), counts[name] / max(position, 1))
+            for name, own in parts.items()
+        ]

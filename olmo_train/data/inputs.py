@@ -5,7 +5,7 @@ from olmo_train.base.errors import require
 from olmo_train.config import RunConfig
 from olmo_train.data.files.tokens import TokenFile
 from olmo_train.data.stream import Stream
-from olmo_train.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_of, with_extras_of
+from olmo_train.data.tokenizer import Tokenizer, check_same_tokenizer, load_tokenizer, tokenizer_of, with_extras_of
 
 
 def open_stream(config: RunConfig) -> Stream:
@@ -25,14 +25,6 @@ def find_tokenizer(config: RunConfig, files: list[TokenFile]) -> Tokenizer | Non
     if named.eos_id is None:
         named.eos_id = eos_id
     return with_extras_of(named, prepared)
-
-
-def check_same_tokenizer(ours: Tokenizer | None, other: Tokenizer | None, whose: str) -> None:
-    if ours and other and ours.digest != other.digest:
-        # Added tokens are fine. An id that means something else is not.
-        vocab, other_vocab = ours.engine.get_vocab(), other.engine.get_vocab()
-        smaller, larger = sorted((vocab, other_vocab), key=len)
-        require(smaller.items() <= larger.items(), f"the data was made by another tokenizer than that of {whose}")
 
 
 def masking_eos_id(config: RunConfig, tokenizer: Tokenizer | None) -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from olmo_train.config.data import RepetitionFilter
 from olmo_train.data.files.corpus import Place, SampleReader
-from olmo_train.data.stream import Sample, Stream
+from olmo_train.data.stream import Stream
 
 READ_THREADS = 32
 PADDING = -1  # in place of an example's number
@@ -77,8 +77,12 @@ def read_places(reader: SampleReader, places: Sequence[Place], readers: ThreadPo
     )
 
 
-def read_batch(stream: Stream, samples: list[Sample], readers: ThreadPoolExecutor) -> Batch:
-    batch, n_masked = read_places(stream.reader, [sample[1:] for sample in samples], readers), 0
+def read_batch(stream: Stream, indices: Sequence[int], readers: ThreadPoolExecutor) -> Batch:
+    """Returns the samples with these global indices, of which the repetition filter has masked its own."""
+    samples = stream.samples(indices)
+    reader = stream.reader_for(indices[0], samples) if indices else stream.reader
+    batch = read_places(reader, [sample[1:] for sample in samples], readers)
+    n_masked = 0
     if rule := stream.config.repetition_filter:
         for row, (tokens, sample) in enumerate(zip(batch.tokens, samples, strict=True)):
             batch.masked[row] = not sample.examples and is_repetitive(tokens, rule)
@@ -101,10 +105,7 @@ class Loader:
 
     def _fill(self) -> None:
         for indices in islice(self._steps, self._stream.config.prefetch - len(self._ahead)):
-            self._ahead.append(self._batchers.submit(self._load, indices))
-
-    def _load(self, indices: Sequence[int]) -> Batch:
-        return read_batch(self._stream, self._stream.samples(indices), self._readers)
+            self._ahead.append(self._batchers.submit(read_batch, self._stream, indices, self._readers))
 
     def __iter__(self) -> "Loader":
         return self

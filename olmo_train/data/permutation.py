@@ -14,21 +14,39 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
-    """Where the shuffle named `key` sends each of `indices`.
+def _round_keys(key: str) -> np.ndarray:
+    return np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS), "<u8")
 
-    A Feistel network is a bijection on a power of four. Applying it again to a value that lands past
+
+def _walk(indices: np.ndarray, size: int, round_keys: np.ndarray, backwards: bool) -> np.ndarray:
+    """Sends each index through a Feistel network until it lands inside range(size).
+
+    The network is a bijection on a power of four. Applying it again to a value that lands past
     `size`, until it lands inside, leaves a bijection on range(size).
     """
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS), "<u8")
     values = indices.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right + round_key) & mask)
+        left = values[pending] >> half
+        right = values[pending] & mask
+        if backwards:
+            for round_key in round_keys[::-1]:
+                left, right = right ^ (_scramble(left + round_key) & mask), left
+        else:
+            for round_key in round_keys:
+                left, right = right, left ^ (_scramble(right + round_key) & mask)
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
+
+
+def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
+    """Returns where the shuffle named `key` sends each of `indices`."""
+    return _walk(indices, size, _round_keys(key), backwards=False)
+
+
+def unpermute(values: np.ndarray, size: int, key: str) -> np.ndarray:
+    """Returns the indices that `permute` sends to `values`."""
+    return _walk(values, size, _round_keys(key), backwards=True)

@@ -1,4 +1,4 @@
-"""Says what another `train.duration` does to the learning rate of a run under way, and how to avoid it."""
+"""Says what another `train.duration` does to the learning rate of a run under way, and asks which is meant."""
 
 import shlex
 from dataclasses import replace
@@ -6,46 +6,68 @@ from dataclasses import replace
 from olmo_train.checkpoint.manifest import has_manifest, step_folder
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.config import RunConfig, dump_yaml
+from olmo_train.config.spans import parse_span
 from olmo_train.plan.steps import Plan
 from olmo_train.storage import locate
 
 
-def _overrides(values: dict[str, object]) -> str:
-    """Returns command-line overrides, quoted for YAML and for the shell."""
-    return " ".join(shlex.quote(dump_yaml({key: value}).strip().replace(": ", "=", 1)) for key, value in values.items())
+def _command(config: RunConfig, values: dict[str, object]) -> str:
+    """Returns the command that trains `config` with these values too, quoted for YAML and for the shell."""
+    overrides = [dump_yaml({key: value}).strip().replace(": ", "=", 1) for key, value in values.items()]
+    return shlex.join(["olmo-train", "train", *(config.arguments or ["CONFIG"]), *overrides])
 
 
 class Extension:
     """Compares the schedule of `old`, which trained a checkpoint up to `progress`, with that of `new`."""
 
-    def __init__(self, old: RunConfig, new: RunConfig, epoch_size: int, progress: Progress) -> None:
-        self._old, self._new, self._epoch_size, self._progress = old, new, epoch_size, progress
-        self._old_plan, self._plan = Plan(old, epoch_size, progress), Plan(new, epoch_size, progress)
-        self._old_length = old.optim.schedule.length or old.train.duration
+    def __init__(
+        self, old: RunConfig, old_epoch_size: int, new: RunConfig, epoch_size: int, progress: Progress
+    ) -> None:
+        self._new = new
+        self._epoch_size = epoch_size
+        self._progress = progress
+        self._old_plan = Plan(old, old_epoch_size, progress)
+        self._plan = Plan(new, epoch_size, progress)
+
         self._length = new.optim.schedule.length or new.train.duration
+        self._old_length = old.optim.schedule.length or old.train.duration
+        if old_epoch_size != epoch_size and parse_span(self._old_length).unit == "epochs":
+            self._old_length = self._old_plan.step_of(self._old_length)  # Other data has other epochs.
         self._moves_the_end = self._length != self._old_length and 0 < progress.step < self._plan.last_step
+
+    def _moves_the_rate(self) -> bool:
+        """Returns whether the two lengths give other rates, both for the last step and for the next."""
+        optim = self._new.optim
+        optim = replace(optim, schedule=replace(optim.schedule, length=self._old_length))
+        unmoved = Plan(replace(self._new, optim=optim), self._epoch_size, self._progress)
+        steps = (self._progress.step, self._progress.step + 1)
+        return all(unmoved.learning_rate(step) != self._plan.learning_rate(step) for step in steps)
+
+    def refusal(self) -> str | None:
+        """Returns why the run may not go on, if its rate would jump and the config does not say that it should."""
+        if not self._moves_the_end or self._new.optim.schedule.length is not None or not self._moves_the_rate():
+            return None
+        choices = {
+            "To keep the schedule, and stay at its last rate after its end": {
+                "optim.schedule.length": self._old_length
+            },
+            "To take the new schedule, with that jump": {"optim.schedule.length": self._length},
+        }
+        if branch := self._branch_before_the_decay():
+            choices[f"To go on from step {self._old_plan.decay_step}, as if the decay had not begun"] = branch
+        listed = "".join(f"\n{choice}:\n  {_command(self._new, values)}" for choice, values in choices.items())
+        return f"{self._jump()}. Say with optim.schedule.length which schedule is meant.{listed}"
 
     def resume_warning(self) -> str | None:
         """Returns the warning for going on in the same folder, if one is due."""
-        if not self._moves_the_end:
-            return None
-        new, step = self._new, self._progress.step
-        optim = replace(new.optim, schedule=replace(new.optim.schedule, length=self._old_length))
-        unmoved = Plan(replace(new, optim=optim), self._epoch_size, self._progress)
-        if unmoved.learning_rate(step + 1) == self._plan.learning_rate(step + 1):
-            return self._not_as_from_the_start(self._past_difference())
-        return (
-            f"{self._jump()}. Instead, you can:\n"
-            f"  keep the schedule, and stay at its last rate after its end, with: "
-            f"{_overrides({'optim.schedule.length': self._old_length})}\n"
-            f"  {self._branch_advice() or 'start anew in another save_folder; a wsd schedule can be extended later'}"
-        )
+        return self._not_as_from_the_start(self._past_difference()) if self._moves_the_end else None
 
     def branch_warning(self) -> str | None:
         """Returns the warning for going on from the checkpoint as `load_path`, if one is due."""
         if not self._moves_the_end:
             return None
-        reason, step = self._past_difference(), self._progress.step
+        reason = self._past_difference()
+        step = self._progress.step
         if not reason and self._new.optim.schedule.rewarm and self._plan.warmup_step:
             reason = f"optim.schedule.rewarm warms up again at step {step}"
         if not reason and any(rollback.last_bad_step > step for rollback in self._progress.rollbacks):
@@ -78,8 +100,11 @@ class Extension:
             )
         return "the warm-up differs" if differs_at(1) or differs_at(step) else None
 
-    def _branch_advice(self) -> str | None:
-        run, step, new = locate(self._new.save_folder), self._old_plan.decay_step, self._new
+    def _branch_before_the_decay(self) -> dict[str, object] | None:
+        """Returns the overrides that branch a `wsd` run from where its decay began, if that step is saved."""
+        new = self._new
+        run = locate(new.save_folder)
+        step = self._old_plan.decay_step
         if step is None or step > (self._plan.decay_step or 0) or not has_manifest(run, step):
             return None
         values: dict[str, object] = {
@@ -91,4 +116,4 @@ class Extension:
             values["optim.schedule.warmup"] = self._old_plan.warmup_step
         if new.optim.schedule.rewarm:
             values["optim.schedule.rewarm"] = False
-        return f"go on from step {step}, where the decay began, as if it never had, with: {_overrides(values)}"
+        return values

@@ -26,8 +26,8 @@ def _without_skips(progress: Progress) -> Progress:
 
 def with_skips(config: RunConfig, epoch_size: int, progress: Progress) -> Progress:
     """Returns `progress` with the config's entries, and with those that it has passed over already."""
-    wanted, reached = config.train.skip_steps, max([progress.position, *(r.position for r in progress.rollbacks)])
-    skips = [skip for skip in progress.skips if skip.step in wanted or skip.start < reached]
+    wanted = config.train.skip_steps
+    skips = [skip for skip in progress.skips if skip.step in wanted or skip.start < progress.furthest_position]
     unskipped = _without_skips(progress)
     plan = Plan(config, epoch_size, unskipped)
     for step in set(wanted) - {skip.step for skip in skips}:

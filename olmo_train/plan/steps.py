@@ -21,10 +21,10 @@ class Plan:
         self._stages = self._stages_from(0, 0)
         if self.tokens_after(self._start.step) != self._start.tokens:
             self._stages = self._stages_from(self._start.step, self._start.tokens)
-        self.steps = self._step_of(config.train.duration)
+        self.steps = self.step_of(config.train.duration)
         self.final_step = self.steps + config.train.extra_steps
         stop_at = config.train.stop_at
-        self.last_step = self.final_step if stop_at is None else min(stop_at, self.final_step)
+        self.last_step = self.final_step if stop_at is None else min(self.step_of(stop_at), self.final_step)
         self._in_tokens = self._parse(config.optim.schedule.warmup or 0).unit == "tokens"
         origin = self._measure(self._start.origin)
         self._schedule = Schedule(config.optim, config.train.duration, origin, self._measure)
@@ -61,7 +61,8 @@ class Plan:
             return self.tokens_after(int(amount))
         return int(amount) if unit == "tokens" else int(amount * self._epoch_size) * self._seq_len
 
-    def _step_of(self, span: int | str) -> int:
+    def step_of(self, span: int | str) -> int:
+        """Returns the step at which a length ends."""
         amount, unit = self._parse(span)
         if unit == "steps":
             return int(amount)
@@ -77,12 +78,12 @@ class Plan:
             return Plan(replace(self._config, train=train, optim=optim), self._epoch_size)._measure(span)
         if not parse_span(span).amount:
             return 0
-        return self._tokens_of(span) if self._in_tokens else self._step_of(span)
+        return self._tokens_of(span) if self._in_tokens else self.step_of(span)
 
     @property
     def warmup_step(self) -> int:
         warmup = self._config.optim.schedule.warmup
-        return self._schedule.warmup if warmup is None else self._step_of(warmup)
+        return self._schedule.warmup if warmup is None else self.step_of(warmup)
 
     @property
     def decay_step(self) -> int | None:

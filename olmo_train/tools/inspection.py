@@ -29,20 +29,23 @@ def _own_checkpoint(config: RunConfig, stream: Stream, step: int) -> Manifest | 
         return None
     if not saved:
         return None
-    change = stream.change_since(saved.data, saved.progress.position)
-    if change and not config.data.allow_change:
+
+    change = None if config.data.allow_change else stream.change_since(saved.data)
+    if change:
         warn(f"{config.save_folder} holds a run on other data ({change}); showing the step as in a new run")
         return None
+
+    # Version 2 kept only the last data, so the first era is not the truth for the steps before that.
     changed_after = [recorded.step for recorded in saved.changes if recorded.key == "data"]
-    if step <= (last := saved.progress.step if change else max(changed_after, default=0)):
-        warn(f"the data changed after step {last}, so step {step} may have had other samples than these")
+    if saved.began_in_version < 3 and len(saved.data.eras) == 1 and step <= max(changed_after, default=0):
+        warn(f"the data changed after step {max(changed_after)}, so step {step} may have had other samples than these")
     return saved
 
 
 def _start(config: RunConfig, stream: Stream, step: int) -> tuple[Progress, DataHistory]:
     """Returns where `train` would go on from."""
     if saved := _own_checkpoint(config, stream, step):
-        return saved.progress, DataHistory.of(saved.data)
+        return saved.progress, stream.continued(saved.data, saved.progress.furthest_position)
     if config.load_path and (config.load_progress or config.load_data_position):
         from olmo_train.job.world import Hosts  # These load torch.
         from olmo_train.train.start.finder import StartFinder
@@ -52,7 +55,7 @@ def _start(config: RunConfig, stream: Stream, step: int) -> tuple[Progress, Data
             return start.progress, start.data_history
         except UserError as error:
             warn(f"{error}; showing the step as if there were no load_path")
-    return Progress(), DataHistory()
+    return Progress(), stream.history
 
 
 def _indices(config: RunConfig, epoch_size: int, progress: Progress, step: int) -> Sequence[int]:
@@ -75,12 +78,12 @@ def _indices(config: RunConfig, epoch_size: int, progress: Progress, step: int) 
     return indices
 
 
-def _described(stream: Stream, sample: Sample, batch: Batch, row: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _described(source: str, sample: Sample, batch: Batch, row: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
     tokens = batch.tokens[row].tolist()
     without_padding = tokens[: sum(example.length for example in sample.examples) or None]
     examples = [{"path": str(file.location), "offset": at, "length": length} for file, at, length in sample.examples]
     return {
-        "source": stream.names[sample.source],
+        "source": source,
         "path": str(sample.file.location),
         "offset": sample.offset,
         "masked": bool(batch.masked[row]),
@@ -104,7 +107,11 @@ def read_step(config: RunConfig, step: int) -> tuple[list[dict[str, Any]], Batch
     if progress.rollbacks:
         say(f"Following the run's {len(progress.rollbacks)} rollbacks")
     progress = with_skips(config, stream.epoch_size, progress)
-    samples = stream.samples(_indices(config, stream.epoch_size, progress, step))
+    indices = _indices(config, stream.epoch_size, progress, step)
     with ThreadPoolExecutor(READ_THREADS) as pool:
-        batch = read_batch(stream, samples, pool)
-    return [_described(stream, sample, batch, row, tokenizer) for row, sample in enumerate(samples)], batch, tokenizer
+        batch = read_batch(stream, indices, pool)
+    described = [
+        _described(stream.source_name(index), sample, batch, row, tokenizer)
+        for row, (index, sample) in enumerate(zip(indices, stream.samples(indices), strict=True))
+    ]
+    return described, batch, tokenizer

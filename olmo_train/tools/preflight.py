@@ -126,7 +126,8 @@ class Preflight:
         if stream and (start := self._attempt(lambda: StartFinder(config, stream, tokenizer, Hosts()).start())):
             self.facts["start"] = {"from": start.description, "step": start.progress.step}
             self.facts["changes"] = [asdict(change) for change in start.changes]
-            self.facts["warnings"] = start.warnings
+            deletion_warning = locate(config.save_folder).deletion_warning()
+            self.facts["warnings"] = [*start.warnings, deletion_warning] if deletion_warning else start.warnings
             self.problems += [start.refusal] if start.refusal else []
             tokenizer, self._start_progress = start.tokenizer, start.progress
         elif not stream and (load_path := config.load_path):

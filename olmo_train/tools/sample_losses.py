@@ -10,7 +10,8 @@ import torch
 from olmo_train.base.errors import require
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config import RunConfig
-from olmo_train.data.inputs import check_same_tokenizer, masking_eos_id
+from olmo_train.data.inputs import masking_eos_id
+from olmo_train.data.tokenizer import check_same_tokenizer
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.interop.weights import use_weights
 from olmo_train.job.hardware import survey
@@ -27,10 +28,11 @@ _BATCH_TOKENS = 8192
 
 def worst_samples_first(config: RunConfig, step: int, checkpoint: str) -> list[dict[str, Any]]:
     """Returns the step's samples, each with its place in the batch and its mean loss, which is None if not finite."""
-    world = join_world()
+    world = join_world(config.train.device)
     samples, batch, ours = world.hosts.on_first(lambda: read_step(config, step))
     batch = batch._replace(masked=np.zeros_like(batch.masked))  # A sample that was filtered out is scored too.
-    tokens, seq_len = batch.tokens, config.data.seq_len
+    tokens = batch.tokens
+    seq_len = tokens.shape[1]
 
     def losses_of(weights: Weights) -> list[float]:
         model, theirs = weights.model, world.hosts.on_first(weights.tokenizer)

@@ -22,21 +22,18 @@ def open_stream(pattern, cache=False):
 )
 def test_the_fingerprint_shows_an_edit_that_keeps_the_size(tmp_path, size, edit):
     tokens = write_tokens(tmp_path / "a.npy", size)
-    old = json.loads(json.dumps(open_stream(tmp_path / "a.npy").fingerprint()))
+    old = open_stream(tmp_path / "a.npy").history
     np.save(tmp_path / "moved.npy", tokens.astype("uint32"))
-    assert Stream(DataConfig(4, [str(tmp_path / "moved.npy")]), 0, 257, 1).change_since(old, 1) is None
+    assert Stream(DataConfig(4, [str(tmp_path / "moved.npy")]), 0, 257, 1).change_since(old) is None
     tokens[edit] = (tokens[edit] + 1) % 257
     tokens.tofile(tmp_path / "a.npy")
-    assert "a.npy holds other tokens" in open_stream(tmp_path / "a.npy").change_since(old, 1)
+    assert "a.npy holds other tokens" in open_stream(tmp_path / "a.npy").change_since(old)
 
 
 def test_the_hashes_that_checkpoints_hold_never_change(tmp_path):
     (np.arange(1 << 21) % 251).astype("uint16").tofile(tmp_path / "a.npy")
-    fingerprint = open_stream(tmp_path / "a.npy").fingerprint()
-    assert (fingerprint["sources"]["data"][0][2], fingerprint["windows"]) == (
-        "a3a21a21df46",
-        {"data": ["c4980da0672b"]},
-    )
+    [part] = open_stream(tmp_path / "a.npy").history.contents[0].parts
+    assert (part.digest, part.windows) == ("a3a21a21df46", "c4980da0672b")
 
 
 def test_each_of_many_files_costs_three_reads(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from olmo_train.checkpoint.progress import Progress
 from olmo_train.config.data import DataConfig, RepetitionFilter, Source, Stage
 from olmo_train.data.loader import Loader, is_repetitive
 from olmo_train.data.mixture import Mixture
-from olmo_train.data.permutation import permute
+from olmo_train.data.permutation import permute, unpermute
 from olmo_train.data.stream import Stream
 from olmo_train.plan.batches import rank_share
 from olmo_train.plan.steps import Plan
@@ -35,6 +35,7 @@ def test_the_permutation_is_a_bijection_at_any_size():
     chance = random.Random(0)
     for size in [*range(1, 70), 255, 256, 257, 4096, 4097, *(chance.randrange(1, 50_000) for _ in range(20))]:
         assert np.array_equal(np.sort(permute(np.arange(size), size, str(chance.random()))), np.arange(size))
+        assert np.array_equal(unpermute(permute(np.arange(size), size, "key"), size, "key"), np.arange(size))
     huge = permute(np.arange(100_000), 2**40 + 1, "key")
     assert len(set(huge)) == 100_000 and huge.min() >= 0 and huge.max() <= 2**40
 

@@ -67,15 +67,61 @@ def test_a_finished_run_refuses_another_config_and_takes_a_longer_one(lab, cli):
         assert "optim.lr was 0.01 and is now 0.02" in cli(command, *arguments, "optim.lr=0.02", code=2).err
     assert "load_path was null and is now other" in cli("train", *arguments, "load_path=other", code=2).err
     assert contents(run.folder) == before
-    assert lab.train("run", "train.duration=6").steps[-1] == 6
+    assert lab.train("run", "train.duration=6", "optim.schedule.length=4").steps[-1] == 6
 
 
-def test_extending_a_cosine_warns_with_both_rates_and_its_way_out_keeps_the_rate(lab, cli):
-    run, arguments = lab.train("run", "train.duration=4"), lab.arguments("run", "train.duration=8")
-    warning = cli("check", *arguments).out
-    assert "from 0.001 at step 4 to 0.0055" in warning and "optim.schedule.length=4" in warning
-    assert "moves the learning rate" not in cli("train", *arguments, "optim.schedule.length=4").err
-    assert run.column(RATE)[3:] == [0.001] * 5
+def commands_in(message):
+    return [shlex.split(line)[1:] for line in message.splitlines() if line.startswith("  olmo-train ")]
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear"])
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_longer_schedule_is_refused_with_a_command_for_each_meaning(lab, cli, schedule, is_branch):
+    name = f"optim.schedule.name={schedule}"
+    run = lab.train("run", name, "train.duration=4")
+    before = contents(run.folder)
+    arguments = lab.arguments("next", name, f"load_path={run}") if is_branch else lab.arguments("run", name)
+    assert "from 0.001 at step 4 to 0.0055" in cli("check", *arguments, "train.duration=8", code=2).err
+    keep, jump = commands_in(cli("train", *arguments, "train.duration=8", code=2).err)
+    assert contents(run.folder) == before and not lab.run("next").folder.children()
+
+    assert "to 0.0055" in cli("check", *jump[1:]).out
+    cli(*keep)
+    assert lab.run("next" if is_branch else "run").column(RATE)[-4:] == [0.001] * 4
+
+
+def test_a_length_in_epochs_that_more_data_stretches_is_refused_too(lab, cli):
+    def arguments(*names):
+        listed = {name: {"paths": f"{lab.folder}/tokens/{name}.npy"} for name in names}
+        return lab.arguments("run", "data.paths=[]", f"data.sources={listed}", "train.duration=2ep")
+
+    cli("train", *arguments("a"), "train.stop_at=4")
+    keep, jump = commands_in(cli("train", *arguments("a", "b"), code=2).err)
+    assert (keep[-1], jump[-1]) == ("optim.schedule.length=6", "optim.schedule.length=2ep")
+
+
+def test_a_length_that_moves_no_rate_needs_no_key(lab):
+    lab.train("run", "optim.schedule.name=constant", "train.duration=3")
+    assert lab.train("run", "optim.schedule.name=constant", "train.duration=4").steps[-1] == 4
+
+
+def test_a_branch_reports_its_changes_and_does_not_drop_mup_unasked(lab, cli):
+    base = lab.train("base", "optim.mup_base_width=8", "train.stop_at=2")
+    arguments = lab.arguments("branch", f"load_path={base}", "train.stop_at=3")
+    error = cli("train", *arguments, code=2).err
+    assert "multiplies the matrices' learning rate by 4" in error and "optim.mup_base_width=8" in error
+    assert "optim.mup_base_width was 8 and is now null" in cli("check", *arguments, "optim.mup_base_width=null").out
+
+    printed = cli("train", *arguments, "optim.mup_base_width=8", "optim.lr=0.02").err
+    assert "after step 2, optim.lr was 0.01 and is now 0.02" in printed
+    assert [(change.step, change.key) for change in read_changes(lab.run("branch").folder)] == [(2, "optim.lr")]
+
+
+def test_load_path_brings_extra_under_the_configs_own(lab):
+    base = lab.train("base", "extra={width: 12, gate: {kind: relu, bias: true}}", "train.duration=1")
+    lab.file.write_text("\n".join(line for line in lab.file.read_text().splitlines() if not line.startswith("model")))
+    config = lab.config(f"load_path={base}", "extra.gate.bias=false")
+    assert config.extra == config.model.extra == {"width": 12, "gate": {"kind": "relu", "bias": False}}
 
 
 @pytest.mark.parametrize(
@@ -110,10 +156,13 @@ def test_extending_wsd_in_place_names_the_command_and_keeps_its_checkpoint(lab, 
     command = ["train", lab.file, folder, *options, "train.global_batch_size=1", "model.n_layers=1"]
     cli(*command, "train.duration=50", "train.stop_at=6")
     command += ["train.duration=100", "train.stop_at=8"]
-    warning = cli(*command).err
-    assert "from 0.00961 at step 6 to 0.01" in warning and lab.run(name).steps == [4, 8]
-    advice = shlex.split(warning.partition("as if it never had, with: ")[2].partition("\n")[0])
-    assert "optim.schedule.warmup=1" in advice and "will differ" not in cli(*command, *advice).err
+    refusal = cli(*command, code=2).err
+    assert "from 0.00961 at step 6 to 0.01" in refusal
+    _, jump, branch = commands_in(refusal)
+    cli(*jump)
+    assert 4 in lab.run(name).steps
+    advice = branch[len(command) :]
+    assert "optim.schedule.warmup=1" in advice and "will differ" not in cli(*branch).err
     cli(*command, f"save_folder={lab.run('whole')}", "optim.schedule.warmup=1")
     assert_same_state(lab.run(f"{name}-longer"), lab.run("whole"))
     unpinned = cli(*command, advice[0], f"save_folder={lab.run('unpinned')}").err

@@ -8,7 +8,7 @@ import torch
 
 from olmo_train import Trainer, Transformer
 from olmo_train.tools.inspection import samples_of_step
-from tests.support.lab import LOSS, NORM, Lab, assert_close, assert_identical
+from tests.support.lab import LOSS, NORM, Lab, assert_close, assert_identical, write_tokens
 from tests.support.meddling import no_compiling_after_the_first_step
 from tests.support.ranks import on_ranks
 from tests.support.references import plain_loop, their_model
@@ -59,7 +59,8 @@ def test_twenty_steps_follow_a_plain_loop(lab, expected, ranks, overrides):
 
 @pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.ci_only)])
 def test_compiled_steps_follow_it_with_no_break_or_recompile(lab, expected, ranks):
-    evaluates = ("eval.every=5", f"eval.sets.held.paths={lab.folder}/tokens/b.npy")
+    write_tokens(lab.folder / "held.npy", 30 * 32, seed=7)
+    evaluates = ("eval.every=5", f"eval.sets.held.paths={lab.folder}/held.npy")
     compiled = ("train.compile=true", "train.micro_batch_size=2", *evaluates, *TWENTY)
     on_ranks(ranks, torch._dynamo.reset)
     lab.train("run", *compiled, "train.stop_at=16", ranks=ranks, meddle=no_compiling_after_the_first_step)

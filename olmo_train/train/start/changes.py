@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError
 from olmo_train.checkpoint.lease import Lease
-from olmo_train.checkpoint.manifest import CONFIG_FILE
+from olmo_train.checkpoint.manifest import CONFIG_FILE, Manifest
 from olmo_train.checkpoint.progress import Change, Progress
 from olmo_train.config import RunConfig
 from olmo_train.config.files import parse_saved_config
-from olmo_train.config.schema import convert, differences
+from olmo_train.config.schema import convert, differences, flatten
 from olmo_train.config.spans import parse_span
-from olmo_train.config.variables import hidden_like, without_secrets
+from olmo_train.config.variables import Reference, Secret, hidden_like, without_secrets
 from olmo_train.metrics.history import parse_rows
 from olmo_train.storage import Location, MissingError
 
@@ -34,7 +34,7 @@ _NO_EFFECT_ON_LEARNING = (
     # Data may move. Its tokens and its order are compared by the stream's fingerprint.
     *("data.paths", "data.dtype", "data.sources.*.paths", "data.sources.*.dtype", "data.seed", "data.tokenizer"),
     *("data.label_masks", "data.sources.*.label_masks"),
-    *("data.cache", "data.prefetch", "data.allow_change"),
+    *("data.cache", "data.prefetch", "data.allow_change", "data.drop_overlong"),
 )
 
 
@@ -67,6 +67,42 @@ def changed_keys(old: RunConfig, new: RunConfig, progress: Progress) -> list[Cha
         and not (key == "train.precision" and "auto" in (was, now))  # That follows the device, which may change.
         and not any(fnmatchcase(key, pattern) for pattern in (*_NO_EFFECT_ON_LEARNING, *fixed))
     ]
+
+
+def changed_secrets(saved: Manifest, config: RunConfig) -> list[Change]:
+    """Returns a change for each variable that a model's plug-ins can read, and that now has another value."""
+    now = flatten(config.extra, "extra.")
+    changes = []
+    for key, was in flatten(saved.model.extra, "extra.").items():
+        has_other_value = isinstance(was, Reference) and saved.references.get(was)
+        if has_other_value and isinstance(now.get(key), Secret) and now[key].reference == was:
+            changes.append(Change(saved.progress.step, saved.progress.tokens, key, str(was), "another value of it"))
+    return changes
+
+
+def dropped_extra(stored: dict[str, Any], config: RunConfig) -> str | None:
+    """Returns a refusal if a model's plug-ins would lose a key of the `extra` that they were trained with."""
+    given = flatten(config.extra, "extra.")
+    for key, value in flatten(stored, "extra.").items():
+        is_given = any(key == other or key.startswith(f"{other}.") for other in given)
+        if config.model.plugin_parts and not is_given:
+            return (
+                f"the model was trained with {key}: {without_secrets(value)}, which this config lacks. "
+                "Set it, or set it to null"
+            )
+    return None
+
+
+def dropped_mup(old: RunConfig, new: RunConfig) -> str | None:
+    """Returns a refusal if a run with muP would go on without it, and the config does not say so."""
+    key = "optim.mup_base_width"
+    if old.model.width_ratio == 1 or new.optim.mup_base_width is not None or key in new.given_keys:
+        return None
+    return (
+        f"{key} was {old.optim.mup_base_width} and is now left out, which multiplies the matrices' learning rate by "
+        f"{old.model.width_ratio:.3g}. To go on as before, set {key}={old.optim.mup_base_width}; to go on without "
+        f"muP, set {key}={new.model.d_model}"
+    )
 
 
 def write_changes(lease: Lease, changes: Sequence[Change]) -> None:

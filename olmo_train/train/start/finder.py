@@ -23,11 +23,13 @@ from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.run_folder import check_version
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config import RunConfig
+from olmo_train.config.model import ModelConfig
 from olmo_train.config.schema import differences
+from olmo_train.data.agreement import disagreements
+from olmo_train.data.chat.overlong import refuse_overlong
 from olmo_train.data.history import DataHistory
-from olmo_train.data.inputs import check_same_tokenizer
 from olmo_train.data.stream import Stream
-from olmo_train.data.tokenizer import Tokenizer, with_extras_of
+from olmo_train.data.tokenizer import Tokenizer, check_same_tokenizer, with_extras_of
 from olmo_train.interop.adapt import adapted
 from olmo_train.interop.olmo.checkpoint import UNSHARDED
 from olmo_train.interop.olmo_core.checkpoint import newest_olmo_core_step
@@ -40,8 +42,9 @@ from olmo_train.plan.extension import Extension
 from olmo_train.plan.skips import skip_warnings, with_skips
 from olmo_train.plan.steps import Plan
 from olmo_train.storage import LocalLocation, Location, locate
-from olmo_train.train.start.changes import changed_keys, saved_config
-from olmo_train.train.start.new_stage import foreign_progress, history_of, repeat_warnings
+from olmo_train.train.start.changes import changed_keys, changed_secrets, dropped_extra, dropped_mup, saved_config
+from olmo_train.train.start.free_folder import check_folder_is_free
+from olmo_train.train.start.new_stage import foreign_progress, history_of, repeat_warnings, require_unseen_conversations
 
 
 @dataclass
@@ -54,18 +57,26 @@ class Start:
     warnings: list[str] = field(default_factory=list)
     data_history: DataHistory = field(default_factory=DataHistory)
     began_in_version: int = VERSION  # of the checkpoint format: a run keeps the defaults that it began with
+    changes: list[Change] = field(default_factory=list)  # from the checkpoint's config to this job's
+    refusal: str | None = None  # why `fit()` must fail, although the checkpoint loads
     # The rest is set when the start is a checkpoint in the run's own folder.
     manifest: Manifest | None = None
     saved_config: RunConfig | None = None
     damaged_steps: list[int] = field(default_factory=list)  # later ones, which were passed over
-    changes: list[Change] = field(default_factory=list)  # from the checkpoint's config to this job's
     permanent: Permanent = field(default_factory=Permanent)
-    refusal: str | None = None  # why `fit()` must fail, although the checkpoint loads
+
+
+_START_ANEW = "To start a new stage from step 0, set load_progress: false"
 
 
 def _real_path(path: str) -> Location:
     location = locate(path)
     return locate(os.path.realpath(location.url) if isinstance(location, LocalLocation) else str(location).rstrip("/"))
+
+
+def _identity(seed: int, model: ModelConfig, optimizer: str) -> dict[str, Any]:
+    """Returns the keys that a resume may not change."""
+    return {"seed": seed, "model": model.architecture() | model.context_settings(), "optim.name": optimizer}
 
 
 def _describe(changes: dict[str, tuple[object, object]]) -> str:
@@ -84,14 +95,33 @@ class StartFinder:
         model: Transformer | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
-        self.config, self.stream, self.tokenizer = config, stream, tokenizer
-        self.hosts, self.model, self.optimizer = hosts, model, optimizer
+        self.config = config
+        self.stream = stream
+        self.tokenizer = tokenizer
+        self.hosts = hosts
+        self.model = model
+        self.optimizer = optimizer
         self.run = locate(config.save_folder)
+        self._packed_before: list[str] = []  # the packings that the start's checkpoint was being trained on
 
     def start(self) -> Start:
+        """Loads the run's start, and has the stream follow its history."""
         self.hosts.on_first(lambda: check_version(self.run))
-        start = self.resume()
-        return self._with_skips(self._compared_with_config(start) if start else self.begin())
+        resumed = self.resume()
+        start = self._compared_with_config(resumed) if resumed else self.begin()
+        start.warnings += self.hosts.on_first(lambda: self._check_inputs(start))
+        self.stream.go_on_from(start.data_history)
+        return self._with_skips(start)
+
+    def _check_inputs(self, start: Start) -> list[str]:
+        """Refuses inputs that do not fit each other. A run that began before they were compared gets warnings."""
+        packed_before = self._packed_before if start.manifest or start.progress.step else None
+        refuse_overlong(self.config, self.stream.corpus_by_name, packed_before)
+
+        eos_id = start.tokenizer.eos_id if start.tokenizer else None
+        problems = disagreements(self.stream, self.config.eval.sets, eos_id)
+        require(not problems or start.began_in_version < 3, "\n".join(problems))
+        return problems
 
     def _with_skips(self, start: Start) -> Start:
         progress = with_skips(self.config, self.stream.epoch_size, start.progress)
@@ -111,7 +141,7 @@ class StartFinder:
             if damage:
                 warn(f"{damage}; falling back to an earlier checkpoint")
             try:
-                start = self._resume_from(step_folder(self.run, step))
+                start = self._resume_from(step_folder(self.run, step), is_rollback=up_to is not None)
                 return replace(start, damaged_steps=[later for later in damaged if later > step])
             except DamagedError as error:
                 # A checkpoint that is being deleted loses its manifest first.
@@ -135,74 +165,124 @@ class StartFinder:
         """Expects the model and the optimizer as they are when new."""
         theirs = self.hosts.on_first(lambda: newest_olmo_core_step(self.run))  # Its folders have the names of ours.
         require(not theirs, f"{self.run} holds OLMo-core's checkpoints; use another save_folder, and it as load_path")
+        self.hosts.on_first(lambda: check_folder_is_free(self.run, self.config))
         if self.config.load_path:
             return use_weights(self.config.load_path, self._begin_from, self.hosts)
-        require(not self.config.load_data_position, "load_data_position needs a load_path")
+        require(self.config.load_data_position is not True, "load_data_position needs a load_path")
         olmos = [name for name in self.hosts.on_first(self.run.children) if UNSHARDED.fullmatch(name)]
         require(not olmos, f"{self.run} holds OLMo's checkpoints; name one as load_path, or use another save_folder")
-        return Start(tokenizer=self.tokenizer)
+        return Start(tokenizer=self.tokenizer, data_history=self.stream.new_history(DataHistory()))
 
     def _restore(self, weights: Weights, with_optimizer: bool) -> None:
         if model := self.model:
             self.hosts.on_each(lambda: weights.restore(model, self.optimizer if with_optimizer else None))
 
-    def _data_change(self, saved: Manifest) -> str | None:
-        return self.stream.change_since(saved.data, saved.progress.position)
-
-    def _resume_from(self, folder: Location) -> Start:
-        checkpoint, config = open_checkpoint(folder, self.hosts), self.config
+    def _resume_from(self, folder: Location, is_rollback: bool) -> Start:
+        config = self.config
+        checkpoint = open_checkpoint(folder, self.hosts)
         saved = checkpoint.manifest
         if folder.name != f"step{saved.progress.step}":
             raise UserError(f"{folder} holds step {saved.progress.step}; to start from it, use it as load_path")
-        was, now = (
-            {"seed": seed, "model": model.architecture() | model.context_settings(), "optim.name": optimizer}
-            for seed, model, optimizer in [
-                (saved.seed, saved.model, saved.optimizer),
-                (config.seed, config.model, config.optim.name),
-            ]
+
+        changes = differences(
+            _identity(saved.seed, saved.model, saved.optimizer), _identity(config.seed, config.model, config.optim.name)
         )
-        changes = differences(was, now)
         require(not changes, f"{self.run} holds another run: {_describe(changes)}. Use another save_folder")
-        change = None if config.data.allow_change else self._data_change(saved)
+        change = None if config.data.allow_change or is_rollback else self.stream.change_since(saved.data)
         require(
             not change,
-            f"{self.run} holds a run on other data: {change}. Use another save_folder, or set data.allow_change: true",
+            f"{self.run} holds a run on other data: {change}. Use another save_folder or, to go on with the "
+            "tokens that it has not seen, set data.allow_change: true",
         )
+
         old, tokenizer = self.hosts.on_first(lambda: (saved_config(checkpoint), checkpoint.tokenizer()))
         self._restore(checkpoint, with_optimizer=True)
-        tokenizer = with_extras_of(tokenizer, self.tokenizer)
-        start = Start(str(folder), saved.progress, saved.guard, tokenizer, saved.callbacks)
-        start.began_in_version = saved.began_in_version
-        return replace(start, data_history=DataHistory.of(saved.data), manifest=saved, saved_config=old)
+        return Start(
+            description=str(folder),
+            progress=saved.progress,
+            guard=saved.guard,
+            tokenizer=with_extras_of(tokenizer, self.tokenizer),
+            callbacks=saved.callbacks,
+            data_history=self.stream.history,  # A rollback does not take the data back.
+            began_in_version=saved.began_in_version,
+            manifest=saved,
+            saved_config=old,
+        )
+
+    def _go_on_with_changes(self, start: Start, saved: Manifest, old: RunConfig | None) -> Extension | None:
+        """Gives `start`, which goes on from `saved`, this config's data and the changes that the config makes."""
+        config = self.config
+        progress = saved.progress
+        last_era = saved.data.eras[-1]
+        packings = (saved.data.contents_of(source).packing for source in last_era.sources)
+        self._packed_before = [packing for packing in packings if packing]
+
+        start.data_history = self.hosts.on_first(lambda: self.stream.continued(saved.data, progress.furthest_position))
+        of_sources = self.stream.source_changes_since(saved.data)
+        if phrases := [phrase for phrase in (self.stream.change_since(saved.data), *of_sources) if phrase]:
+            require_unseen_conversations(start.data_history, config.data.allow_change)
+            start.changes.append(Change(progress.step, progress.tokens, "data", None, "; ".join(phrases)))
+        if not old:
+            return None
+
+        start.changes += changed_keys(old, config, progress) + changed_secrets(saved, config)
+        extension = Extension(old, saved.epoch_size, config, self.stream.epoch_size, progress)
+        start.refusal = dropped_mup(old, config) or self.hosts.on_first(extension.refusal)
+        return None if start.refusal else extension
 
     def _compared_with_config(self, start: Start) -> Start:
         """Returns a resume with what this job's config changes, what it must keep, and whether it is refused."""
         assert start.manifest
-        config, old, progress, epoch_size = self.config, start.saved_config, start.progress, self.stream.epoch_size
-        start.permanent = start.manifest.permanent
-        if change := self._data_change(start.manifest):
-            start.changes.append(Change(progress.step, progress.tokens, "data", None, change))
+        config = self.config
+        saved = start.manifest
+        old = start.saved_config
+        progress = start.progress
+
+        extension = self._go_on_with_changes(start, saved, old)
+        if warning := extension and extension.resume_warning():
+            start.warnings.append(warning)
+        start.refusal = start.refusal or dropped_extra(saved.model.extra, config)
+
+        start.permanent = saved.permanent
         if old:
-            start.changes += changed_keys(old, config, progress)
-            decay_step = Plan(old, epoch_size, progress).decay_step
+            decay_step = Plan(old, saved.epoch_size, progress).decay_step
             start.permanent = start.permanent.with_steps_of(old.checkpoint, decay_step, progress.step)
-            if warning := self.hosts.on_first(Extension(old, config, epoch_size, progress).resume_warning):
-                start.warnings.append(warning)
-        unmet = [str(change) for change in start.changes]
-        if self.hosts.on_first(lambda: self._ignores_a_new_load_path(start)):
-            start.warnings.append(f"load_path ({config.load_path}) is not used: {self.run} has its own checkpoint")
-            unmet.append(f"load_path was {(old and old.load_path) or 'null'} and is now {config.load_path}")
-        if config.load_path and not config.load_progress and config.load_data_position != start.data_history.continues:
-            unmet.append(f"the run began with load_data_position: {str(start.data_history.continues).lower()}")
-            start.warnings.append(f"{unmet[-1]}, and a resume keeps to that")
         if (step := self.hosts.on_first(self._own_step_in_load_path)) is not None:
             start.permanent = start.permanent.with_step(step)
-        if unmet and progress.step >= Plan(config, epoch_size, progress).last_step:
+
+        ignored = self.hosts.on_first(lambda: self._ignored_load_keys(start))
+        if ignored and progress.step == progress.origin:
+            start.refusal = (
+                f"{self.run} holds the start of another run: {'; '.join(ignored)}. "
+                "Use another save_folder, or delete this one, in which nothing has been trained"
+            )
+        start.warnings += [f"{text}, which is not used: {self.run} has its own checkpoint" for text in ignored]
+
+        unmet = [*map(str, start.changes), *ignored]
+        if unmet and progress.step >= Plan(config, self.stream.epoch_size, progress).last_step:
             start.refusal = (
                 f"{self.run} is already at step {progress.step}, so nothing would be trained with this config: "
                 f"{'; '.join(unmet)}. For a new run, use another run_name or save_folder"
             )
         return start
+
+    def _ignored_load_keys(self, start: Start) -> list[str]:
+        """Returns a phrase for each key about `load_path` that asks for another start than the run had."""
+        config = self.config
+        old = start.saved_config
+        if self._ignores_a_new_load_path(start):
+            return [f"load_path was {(old and old.load_path) or 'null'} and is now {config.load_path}"]
+        if not (old and old.load_path and config.load_path):
+            return []
+
+        ignored = []
+        if start.progress.step == start.progress.origin:
+            keys = [key for key in ("load_progress", "load_optimizer") if getattr(old, key) != getattr(config, key)]
+            ignored += [f"{key} is now {str(getattr(config, key)).lower()}" for key in keys]
+        started_anew = bool(start.data_history.n_ignored) or old.load_data_position is False
+        if not config.load_progress and config.load_data_position is started_anew:
+            ignored.append(f"load_data_position is now {str(started_anew).lower()}")
+        return ignored
 
     def _own_step_in_load_path(self) -> int | None:
         """Returns the step that `load_path` names, if it names a step folder of this very run."""
@@ -230,13 +310,9 @@ class StartFinder:
         return step != start.progress.step
 
     def _begin_from(self, weights: Weights) -> Start:
-        config, converted = self.config, adapted(weights, self.config)
-        ours, theirs = config.model, converted.model
-        changes = differences({"model": theirs.architecture()}, {"model": ours.architecture()})
-        hint = ". To add or drop tokens, set load_resize_vocab: true" * ("model.embedding_size" in changes)
-        require(not changes, f"load_path {weights.name} holds another model: {_describe(changes)}{hint}")
-        if changes := differences({"model": theirs.context_settings()}, {"model": ours.context_settings()}):
-            say(f"Unlike in {weights.name}: {_describe(changes)}")
+        config = self.config
+        converted = adapted(weights, config)
+        self._require_same_model(weights, converted.model)
         tokenizer = self.hosts.on_first(weights.tokenizer)
         check_same_tokenizer(self.tokenizer, tokenizer, f"load_path ({weights.name})")
         with_optimizer = config.load_optimizer and bool(weights.optimizer)
@@ -244,28 +320,58 @@ class StartFinder:
             not with_optimizer or weights.optimizer == config.optim.name,
             f"{weights.name} holds {weights.optimizer} state, not {config.optim.name}; set load_optimizer: false",
         )
+
         start = Start(weights.name, tokenizer=with_extras_of(tokenizer, self.tokenizer))
-        anew = "To start a new stage from step 0, set load_progress: false"
-        if config.load_progress and isinstance(weights, Checkpoint):
-            start.progress, start.guard = weights.manifest.progress, weights.manifest.guard
-            start.callbacks, start.data_history = weights.manifest.callbacks, DataHistory.of(weights.manifest.data)
-            if change := self._data_change(weights.manifest):
-                require(
-                    config.data.allow_change, f"load_path {weights.name} was trained on other data: {change}. {anew}"
-                )
-                start.warnings.append(f"the data has changed: {change}")
-            old = self.hosts.on_first(lambda: saved_config(weights)) if with_optimizer else None
-            if warning := old and Extension(old, config, self.stream.epoch_size, start.progress).branch_warning():
-                start.warnings.append(warning)
-        elif config.load_progress:
-            start.progress = self.hosts.on_first(lambda: foreign_progress(weights, self.stream, anew))
-            has_position = start.progress.position or not config.load_data_position
-            require(has_position, f"{weights.name} holds no data position; set load_data_position: false")
+        if not config.load_progress:
+            self._begin_a_stage(start, weights)
+        elif isinstance(weights, Checkpoint):
+            self._begin_a_branch(start, weights)
         else:
-            start.data_history = self.hosts.on_first(lambda: history_of(weights, config, self.stream))
-            start.warnings += repeat_warnings(start.data_history, config, self.stream)
-        plan, step = Plan(config, self.stream.epoch_size, start.progress), start.progress.step
+            start.progress = self.hosts.on_first(lambda: foreign_progress(weights, self.stream, _START_ANEW))
+            start.data_history = self.stream.new_history(DataHistory())
+            has_position = start.progress.position or config.load_data_position is not True
+            require(has_position, f"{weights.name} holds no data position; set load_data_position: false")
+
+        plan = Plan(config, self.stream.epoch_size, start.progress)
+        step = start.progress.step
         has_steps_left = not step or (step < plan.final_step and step <= plan.last_step)
-        require(has_steps_left, f"{weights.name} is at step {step}, and this run ends at {plan.last_step}. {anew}")
+        require(
+            has_steps_left, f"{weights.name} is at step {step}, and this run ends at {plan.last_step}. {_START_ANEW}"
+        )
         self._restore(converted, with_optimizer)
-        return replace(start, progress=replace(start.progress, origin=start.progress.step))
+        return replace(start, progress=replace(start.progress, origin=step))
+
+    def _require_same_model(self, weights: Weights, theirs: ModelConfig) -> None:
+        ours = self.config.model
+        changes = differences({"model": theirs.architecture()}, {"model": ours.architecture()})
+        hint = ". To add or drop tokens, set load_resize_vocab: true" if "model.embedding_size" in changes else ""
+        require(not changes, f"load_path {weights.name} holds another model: {_describe(changes)}{hint}")
+        if problem := dropped_extra(weights.model.extra, self.config):
+            raise UserError(f"load_path {weights.name}: {problem}")
+        if changes := differences({"model": theirs.context_settings()}, {"model": ours.context_settings()}):
+            say(f"Unlike in {weights.name}: {_describe(changes)}")
+
+    def _begin_a_stage(self, start: Start, weights: Weights) -> None:
+        """Gives `start` the data of a run that begins at step 0."""
+        config = self.config
+        history = self.hosts.on_first(lambda: history_of(weights, config.load_data_position, self.stream))
+        require_unseen_conversations(history, config.data.allow_change)
+        start.data_history = history
+        start.warnings += self.hosts.on_first(lambda: repeat_warnings(history, config, self.stream.epoch_size))
+
+    def _begin_a_branch(self, start: Start, checkpoint: Checkpoint) -> None:
+        """Gives `start` the checkpoint's step, and all that goes with it."""
+        saved = checkpoint.manifest
+        change = None if self.config.data.allow_change else self.stream.change_since(saved.data)
+        require(
+            not change,
+            f"load_path {checkpoint.name} was trained on other data: {change}. {_START_ANEW}; to go on from its "
+            "step, with the tokens that it has not seen, set data.allow_change: true",
+        )
+        start.progress = saved.progress
+        start.guard = saved.guard
+        start.callbacks = saved.callbacks
+
+        extension = self._go_on_with_changes(start, saved, self.hosts.on_first(lambda: saved_config(checkpoint)))
+        if warning := extension and extension.branch_warning():
+            start.warnings.append(warning)
