@@ -1,6 +1,8 @@
 """The logic of `make test-gpu`, on a CPU."""
 
 import json
+import math
+import os
 import subprocess
 import sys
 
@@ -8,26 +10,106 @@ import pytest
 import torch
 
 import gpu_check
-from olmo_train.model import attention, loss
+from gpu_checks import setting, training
+from olmo_train import Trainer, UserError
+from olmo_train.model import attention, loss, moe
 from tests.support.ranks import ROOT
 
 
 @pytest.mark.ci_only
-def test_every_check_passes_and_is_written_down(tmp_path):
-    subprocess.run([sys.executable, ROOT / "scripts/gpu_check.py", "--cpu", "--out", tmp_path / "out.json"], check=True)
+def test_the_script_runs_on_two_ranks_from_any_folder_and_writes_its_results(tmp_path):
+    command = [sys.executable, ROOT / "scripts/gpu_check.py", "--cpu", "--only=learns", "--only=loss_kernels"]
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    subprocess.run([*command, "--out=out.json"], check=True, cwd=tmp_path, env=environment)
     report = json.loads((tmp_path / "out.json").read_text())
-    assert report["passed"] and report["device"] == "CPU" and list(report["checks"]) == list(gpu_check.CHECKS)
-    assert report["checks"]["benchmark"]["contenders"][0]["tokens_per_second"] > 0
+    assert report["passed"] and report["device"] == "CPU"
+    assert list(report["checks"]) == ["learns", "loss_kernels"] and report["checks"]["learns"]["ranks"] == 2
 
 
-def test_a_wrong_kernel_fails(monkeypatch):
-    monkeypatch.setattr(attention, "causal_attention", lambda q, k, v: q + k + v)
-    monkeypatch.setattr(loss, "_add", lambda total, part: total.copy_(part))
-    assert not gpu_check.attention_kernels()["passed"] and not gpu_check.loss_kernels()["passed"]
+def climb_the_loss(patch):
+    adamw = torch._fused_adamw_
+    patch.setattr(torch, "_fused_adamw_", lambda *tensors, **options: adamw(*tensors, **options | {"maximize": True}))
 
 
-def test_a_generator_that_is_not_reseeded_fails(monkeypatch):
-    monkeypatch.setattr(gpu_check.measure, "in_new_process", lambda function, *arguments: function(*arguments))
-    assert gpu_check.exact_resume("flash")["passed"]
-    monkeypatch.setattr(torch, "manual_seed", lambda seed: None)
-    assert not gpu_check.exact_resume("flash")["passed"]
+def learn_at_another_rate_than_the_cpu(patch):
+    train = training._train
+
+    def faster(tree):
+        train(tree if tree["save_folder"].endswith("cpu") else tree | {"optim": tree["optim"] | {"lr": 3e-3}})
+
+    patch.setattr(training, "_train", faster)
+
+
+def lose_the_moments_at_a_resume(patch):
+    train = training._train
+    patch.setattr(training, "_train", lambda tree: train(tree | {"load_optimizer": False}))
+
+
+def never_reseed(patch):
+    patch.setattr(torch, "manual_seed", lambda seed: None)
+
+
+def be_far_below_the_cards_peak(patch):
+    patch.setattr(training, "peak_flops", lambda name: 1e15)
+
+
+def diverge(patch):
+    adamw = torch._fused_adamw_
+    patch.setattr(torch, "_fused_adamw_", lambda *tensors, **options: adamw(*tensors, **options | {"lr": math.inf}))
+
+
+def spoil_attention(patch):
+    patch.setattr(attention, "causal_attention", lambda q, k, v, *_, **__: q + k + v)
+
+
+def drop_chunks_of_the_heads_gradient(patch):
+    patch.setattr(loss, "_add", lambda total, part: total.copy_(part))
+
+
+def spoil_experts_in_bf16(patch):
+    mix = moe.Experts.mix
+    patch.setattr(moe.Experts, "mix", lambda self, x, *rest: mix(self, x, *rest).roll(int(x.itemsize == 2), 0))
+
+
+def leak(patch):
+    step, held = Trainer.train_step, []
+    patch.setattr(Trainer, "train_step", lambda trainer: (held.append(torch.zeros(10**7)), step(trainer))[1])
+
+
+def ignore_float8(patch):
+    first_steps = training._first_steps
+    patch.setattr(training, "_first_steps", lambda is_float8: first_steps(False))
+
+
+def refuse_for_another_reason(patch):
+    def refuse(is_float8):
+        raise UserError("a mistake that has nothing to do with the card")
+
+    patch.setattr(training.hardware, "has_float8", lambda device: False)
+    patch.setattr(training, "_first_steps", refuse)
+
+
+FAULTS = {
+    "learns": [climb_the_loss, learn_at_another_rate_than_the_cpu],
+    "resume_flash": [never_reseed],
+    "benchmark": [be_far_below_the_cards_peak, diverge],
+    "attention_kernels": [spoil_attention],
+    "memory": [leak],
+    "resume_flex": [lose_the_moments_at_a_resume],
+    "loss_kernels": [drop_chunks_of_the_heads_gradient],
+    "expert_kernels": [spoil_experts_in_bf16],
+    "resume_sparse_hybrid": [lose_the_moments_at_a_resume],
+    "float8": [ignore_float8, refuse_for_another_reason],
+    "resume_efficient": [lose_the_moments_at_a_resume],
+}
+
+
+@pytest.mark.parametrize("name", gpu_check.CHECKS)
+def test_a_check_passes_and_fails_on_each_planted_fault(monkeypatch, name):
+    monkeypatch.setattr(setting, "on_ranks", lambda size, function, *arguments: function(*arguments))
+    result = gpu_check.CHECKS[name]()
+    assert result["passed"], result
+    for plant in FAULTS[name]:
+        with monkeypatch.context() as patch:
+            plant(patch)
+            assert not gpu_check.CHECKS[name]()["passed"], plant.__name__
