@@ -1,5 +1,6 @@
 # Use it after the model: `extends: [olmo2-7b.yaml, hardware/a100-80gb.yaml]`.
 train:
+  device: gpu
   precision: bf16
   compile: true
   micro_batch_size: auto

@@ -1,15 +1,12 @@
 """Wraps a command that may run as many ranks."""
 
+import faulthandler
 import gc
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-
-from olmo_train.base.console import write_or_drop
-from olmo_train.base.errors import UserError, redact
 
 
 def load_torch() -> None:
@@ -26,26 +23,29 @@ def load_torch() -> None:
 
 
 @contextmanager
-def as_one_job() -> Iterator[None]:
-    """Whatever goes wrong, on however many ranks, is shown once."""
+def as_one_job(was_signalled: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Whatever goes wrong, on however many ranks, is shown once in each log."""
     load_torch()
-    from olmo_train.job.failure import exit_at_once, report_once
-    from olmo_train.job.launch import rendezvous
+    from olmo_train.job.ending import STACKS_SIGNAL, exit_at_once, tell_the_job_script
+    from olmo_train.job.failure import failure_from
+    from olmo_train.job.launch import adopt_slurm_environment, is_alone, rendezvous
+    from olmo_train.job.watchdog import progress, watching
     from olmo_train.job.world import leave_world
     from olmo_train.metrics.sinks import THREAD_NAME
 
-    _, rank, size = rendezvous()
-    try:
-        yield
-    except Exception as error:
-        is_users = isinstance(error, UserError)
-        if size == 1 and not _has_thread(THREAD_NAME):
+    adopt_slurm_environment()
+    if not is_alone():
+        faulthandler.register(STACKS_SIGNAL, file=sys.__stderr__ or 2)
+    with watching(was_signalled) as watchdog:
+        try:
+            yield
+            progress("ending")
+            leave_world()
+        except Exception as error:
+            if not is_alone() or _has_thread(THREAD_NAME):
+                watchdog.end_the_job(error)
+            tell_the_job_script(failure_from(error, rendezvous(), watchdog.pace.step))
             raise
-        message = f"error: {error}" if is_users else f"rank {rank} failed:\n{redact(traceback.format_exc())}"
-        report_once(lambda: write_or_drop(sys.stderr, message))
-        exit_at_once(2 if is_users else 1)
-    if size > 1:
-        leave_world()
     if _has_thread(THREAD_NAME):  # A stalled W&B would also stall a normal exit.
         exit_at_once(0)
 

@@ -13,13 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # From before torch loads: start-up can take minutes, and a scheduler's signal must not kill it.
-    with signals.noting(*signals.SCHEDULER_SIGNALS), signals.hidden_from_children(), as_one_job():
-        from olmo_train.config import RunConfig
-        from olmo_train.job.failure import watchdog
+    with (
+        signals.noting(*signals.SCHEDULER_SIGNALS),
+        signals.overhearing() as was_signalled,
+        signals.hidden_from_children(),
+        as_one_job(was_signalled),
+    ):
+        from olmo_train.interop.configs import RunConfig
 
         config = RunConfig.load(args.config, args.overrides)
         from olmo_train.train.trainer import Trainer
 
-        with watchdog(timeout_seconds=None):
-            trainer = Trainer(config, started_at=args.started_at)
-        trainer.fit()
+        Trainer(config, started_at=args.started_at).fit()

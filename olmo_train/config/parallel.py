@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from olmo_train.base.errors import UserError, require, require_positive
+from olmo_train.base.errors import require_positive
 
 
 @dataclass
@@ -14,8 +14,8 @@ class ParallelConfig:
     """`hsdp`: the ranks in a group; by default one node's. `auto` is the fewest whole nodes that fit the model."""
     reshard: bool = True
     """`false` keeps whole weights and gradients through a step, as a pipeline does: less traffic, more memory."""
-    timeout: float = 1800.0
-    """Seconds without progress after which every rank prints its stacks and the job ends."""
+    timeout: float | Literal["auto"] = "auto"
+    """Seconds without progress that [end the job](cluster.md#when-a-rank-fails). `auto` goes by the run's own pace."""
     tensor: int = 1
     """Split each matrix, and the sequence between the branches, over this many ranks."""
     context: int = 1
@@ -30,12 +30,3 @@ class ParallelConfig:
     def __post_init__(self) -> None:
         degrees = ("tensor", "context", "pipeline", "expert", "interleave")
         require_positive("parallel", self, "shard_size", *degrees, "timeout")
-
-    def shards(self, world_size: int, node_size: int) -> int:
-        """Return over how many ranks each tensor is split. For programs of release 0.1: the trainer asks a `Layout`."""
-        if self.shard_size == "auto":
-            raise UserError("with parallel.shard_size: auto, the number of shards depends on the model")
-        require(self.tensor * self.context * self.pipeline * self.expert == 1, "shards() is for data parallelism alone")
-        size = {"fsdp": world_size, "hsdp": min(self.shard_size or node_size, world_size), "ddp": 1}[self.strategy]
-        require(world_size % size == 0, f"parallel.shard_size ({size}) must divide the {world_size} ranks")
-        return size

@@ -1,80 +1,183 @@
-"""Ends the whole job, soon and with one message, when one rank fails or hangs."""
+"""What ended a job, and how that is found from what its ranks report. Nothing here talks to a rank."""
 
-import faulthandler
-import itertools
-import os
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+import json
+import re
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Literal
 
+import torch
 import torch.distributed as dist
 
-from olmo_train.job.launch import rendezvous
+from olmo_train.base.errors import UserError
+from olmo_train.job.agreement import FaultyHostError
+from olmo_train.job.launch import Job
+from olmo_train.job.stacks import Place
 
-_POLL_SECONDS = 2.0
-_watches = itertools.count()
-
-
-def report_once(report: Callable[[], None]) -> None:
-    """Runs `report` on the first rank to get here. What the others hit is the same error, or its echo."""
-    store, rank, _ = rendezvous()
-    try:
-        is_first = store.add("reporters", 1) == 1
-    except dist.DistError:  # Rank 0 hosted the store, and has gone.
-        is_first = rank == 0
-    if is_first:
-        report()
-        sys.stderr.flush()
-    # The launcher kills the rest when one rank exits, so none exits before the message is out.
-    with suppress(dist.DistError):
-        if is_first:
-            store.set("reported", "")
-        store.wait(["reported"], timedelta(seconds=10))
+Cause = Literal["mistake", "bug", "device", "hang", "silence", "network", "signal"]
+_DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|CUBLAS_STATUS|HIPBLAS_STATUS|uncorrectable (ECC|NVLink)")
+_LOST_PEER = re.compile(r"gloo/transport|NCCL error|Connection (closed|reset) by peer")
 
 
-@contextmanager
-def watchdog(timeout_seconds: float | None) -> Iterator[Callable[[], None]]:
-    """Yields a function to call at each sign of progress. With no timeout, it only watches for failed peers.
+class PeerError(RuntimeError):
+    """Another rank has failed, and has sent its traceback."""
 
-    A rank that waits in a collective for a failed peer would wait out the whole timeout, and takes the
-    launcher's SIGTERM for a request to save. So a thread watches for the peer's flag, and exits.
-    """
-    store, _, size = rendezvous()
-    flag, finished = f"failed/{next(_watches)}", threading.Event()
-
-    def watch() -> None:
-        with suppress(dist.DistError):
-            while not finished.wait(_POLL_SECONDS) and not store.check([flag]):
-                continue
-        if not finished.wait(2 * _POLL_SECONDS):
-            os._exit(1)
-
-    def alive() -> None:
-        # Runs on a C thread, so it fires even while a hung call holds the GIL.
-        if timeout_seconds and not finished.is_set():
-            faulthandler.dump_traceback_later(timeout_seconds, file=sys.__stderr__ or 2, exit=True)
-
-    if size > 1:
-        threading.Thread(target=watch, name="watchdog", daemon=True).start()
-    alive()
-    try:
-        yield alive
-    except BaseException:
-        with suppress(dist.DistError):
-            store.set(flag, "")
-        raise
-    finally:
-        finished.set()
-        faulthandler.cancel_dump_traceback_later()
+    def __init__(self, rank: int, trace: str) -> None:
+        super().__init__(f"rank {rank} failed:\n{trace}")
+        self.rank = rank
+        self.trace = trace
 
 
-def exit_at_once(code: int) -> None:
-    """Leaves without the teardown, which would wait for ranks that may be stuck."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if rendezvous()[1] == 0:
-        time.sleep(0.5)  # The others may still be asking this rank's store who reports.
-    os._exit(code)
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str
+    rank: int | None = None  # None if no one rank is to blame
+    host: str | None = None
+    step: int | None = None
+    silent_ranks: list[int] = field(default_factory=list)
+    folder: str | None = None  # where the ranks put their stacks
+    exit_code: int = 1
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        """Whether the same config may well work in a new job."""
+        return self.cause in ("device", "hang", "silence", "network")
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Failure":
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one rank says of itself once the alarm is raised."""
+
+    rank: int
+    activity: str
+    step: int | None
+    waited: float
+    place: Place
+    issued: dict[str, int]  # collectives, by group
+    error: str | None = None  # what a collective raised
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self)) + "\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> "Report":
+        fields = json.loads(line)
+        return cls(**fields | {"place": Place(*fields["place"])})
+
+
+def is_an_echo(error: Exception) -> bool:
+    """Return whether an error may only show that another rank has failed."""
+    if isinstance(error, UserError | PeerError):
+        return False
+    return isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
+
+
+def _is_a_devices_fault(error: Exception) -> bool:
+    if isinstance(error, UserError) or "out of memory" in str(error):  # That would happen on any other host too.
+        return False
+    return isinstance(error, torch.AcceleratorError) or bool(_DEVICE_FAULT.search(str(error)))
+
+
+def is_a_hardware_fault(error: Exception) -> bool:
+    return is_an_echo(error) or _is_a_devices_fault(error)
+
+
+def _when(step: int | None) -> str:
+    return "during start-up" if step is None else f"at step {step}"
+
+
+def failure_from(error: Exception, job: Job, step: int | None) -> Failure:
+    """Return the failure that this rank's own error is."""
+    if isinstance(error, FaultyHostError):
+        return Failure("device", str(error), error.rank, job.members[error.rank].host, step, exit_code=2)
+    if isinstance(error, UserError):
+        return Failure("mistake", str(error), job.rank, job.me.host, step, exit_code=2)
+
+    rank = error.rank if isinstance(error, PeerError) else job.rank
+    trace = error.trace if isinstance(error, PeerError) else "".join(traceback.format_exception(error))
+    message = f"{job.describe([rank])} failed {_when(step)}:\n{trace.rstrip()}"
+    return Failure("device" if _is_a_devices_fault(error) else "bug", message, rank, job.members[rank].host, step)
+
+
+def diagnose(job: Job, reports: list[Report]) -> Failure:
+    """Return why the job stands still. A rank with no report has gone silent."""
+    silent = sorted(set(range(job.size)) - {report.rank for report in reports})
+    step = min((report.step for report in reports if report.step is not None), default=None)
+    if silent:
+        return _silence(job, silent, step)
+    if broken := [report for report in reports if report.error]:
+        message = (
+            f"{job.describe([broken[0].rank])} lost its connection to a live rank {_when(step)}: {broken[0].error}"
+        )
+        return Failure("network", message, step=step)
+
+    suspects = _suspects(reports)
+    first = suspects[0]
+    where = f"{_when(first.step)}, {first.activity}, in {first.place.text}; no progress for {first.waited:.0f} s"
+    if len(suspects) == job.size > 1:
+        return Failure("hang", f"{job.describe(range(job.size))} are all stuck {where}", step=first.step)
+
+    who = job.describe(report.rank for report in suspects)
+    hosts = {job.members[report.rank].host for report in suspects}
+    message = f"{who} {'is' if len(suspects) == 1 else 'are'} stuck {where}"
+    return Failure("hang", message, first.rank, hosts.pop() if len(hosts) == 1 else None, first.step)
+
+
+def cut_off(job: Job, step: int | None) -> Failure:
+    """Return the failure of a rank that reaches no other host."""
+    own_ranks = [rank for rank, member in enumerate(job.members) if member.host == job.me.host]
+    message = f"{job.describe(own_ranks)} went silent {_when(step)}: this host cannot reach the others"
+    return Failure("silence", message, own_ranks[0], job.me.host, step)
+
+
+def _silence(job: Job, silent: list[int], step: int | None) -> Failure:
+    hosts = {job.members[rank].host for rank in silent}
+    others = {member.host for member in job.members} - {job.me.host}
+    if len(others) > 1 and hosts == others:  # Far likelier than that they all failed at once.
+        return cut_off(job, step)
+    message = f"{job.describe(silent)} went silent {_when(step)}: killed, frozen or cut off from the network"
+    return Failure("silence", message, silent[0], hosts.pop() if len(hosts) == 1 else None, step, silent)
+
+
+def _suspects(reports: list[Report]) -> list[Report]:
+    """Return the ranks that the others are waiting for. They are all in the same place."""
+    fewest: dict[str, int] = {}
+    for report in reports:
+        for group, count in report.issued.items():
+            fewest[group] = min(count, fewest.get(group, count))
+    ranks_at = Counter(report.place.text for report in reports)
+
+    # Each clue is lowest for the likeliest rank.
+    def is_ahead(report: Report) -> int:
+        return any(count > fewest[group] for group, count in report.issued.items())
+
+    def company(report: Report) -> int:
+        return ranks_at[report.place.text]
+
+    def is_in_our_code(report: Report) -> int:
+        return not report.place.is_foreign
+
+    clues: list[Callable[[Report], int]]
+    if suspects := [report for report in reports if not report.place.is_waiting]:
+        # A GPU's host may be held up in any call, once its queue is full. But it has then issued what it waits for.
+        clues = [is_ahead, company, is_in_our_code]
+    else:
+        # All are in collectives, and not in the same one. The rank that made a stray call is ahead.
+        suspects = reports
+        clues = [company, is_in_our_code, is_ahead]
+    for clue in clues:
+        lowest = min(map(clue, suspects))
+        suspects = [report for report in suspects if clue(report) == lowest]
+
+    first = min(suspects, key=lambda report: (report.step or 0, report.rank))
+    return [report for report in suspects if report.place.text == first.place.text]

@@ -87,13 +87,13 @@ def _tune_gpu(deterministic: bool) -> None:
         os.environ.setdefault("NCCL_ALGO", "^NVLS")
 
 
-def tune(deterministic: bool) -> None:
+def tune(deterministic: bool, device: str = "auto") -> None:
     """Set up this process. Call it before the first use of a GPU: NCCL, cuBLAS and the allocator read settings once."""
     # Each micro-batch size of a ramp, and each Trainer in a process, is one more entry.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Or recomputed attention dropout draws from a generator of its own, which a step's seed does not reset.
     torch._functorch.config.graphsafe_rng_functionalization = False
-    if torch.cuda.is_available():
+    if device != "cpu" and torch.cuda.is_available():
         _tune_gpu(deterministic)
     elif platform.libc_ver()[0] == "glibc":
         # glibc hands large blocks back to the kernel, and every step would fault them in again. Its fast

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -49,6 +49,31 @@ def noting(*numbers: signal.Signals) -> Iterator[None]:
             signal.signal(number, handler)
         if _note not in previous.values():
             _received.clear()
+
+
+@contextmanager
+def overhearing() -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells any thread whether a scheduler's signal has come. Call it in the main thread.
+
+    Python runs a handler only when the main thread returns from C, which a stalled one never does.
+    """
+    reader, writer = os.pipe()
+    for end in (reader, writer):
+        os.set_blocking(end, False)
+    previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    numbers: set[int] = set()
+
+    def has_come() -> bool:
+        with suppress(BlockingIOError):
+            numbers.update(os.read(reader, 64))
+        return not numbers.isdisjoint(SCHEDULER_SIGNALS)
+
+    try:
+        yield has_come
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.close(reader)
+        os.close(writer)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The ranks of a job: their devices, and how their hosts agree on things."""
 
+import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 from olmo_train.base.errors import UserError, require
+from olmo_train.job.agreement import agree_on_device
 from olmo_train.job.launch import rendezvous
 from olmo_train.job.network import choose_gloo_interface, new_host_group
+from olmo_train.job.pace import LONGEST_SECONDS
 
 T = TypeVar("T")
 
@@ -66,42 +69,44 @@ class World:
     background: Hosts  # for the thread that saves, whose collectives must not mix with the loop's
 
 
-def _pick_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if count == 1 and not dist.is_torchelastic_launched():
-        index = 0  # Under `srun --gpus-per-task=1`, each task sees only its own GPU.
-    require(index < count, f"there are more ranks on this node than its {count} GPUs; lower --nproc-per-node")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def collective_timeout(seconds: float) -> timedelta:
-    return timedelta(seconds=seconds + 60)  # The watchdog, which prints stacks, goes first.
+def collective_timeout(timeout: float | str) -> timedelta:
+    """Return torch's own limit for a given `parallel.timeout`. The watchdog, which names the cause, goes first."""
+    seconds = LONGEST_SECONDS if isinstance(timeout, str) else timeout
+    return timedelta(seconds=seconds + 60)
 
 
 _world: World | None = None
+_attempts = itertools.count()
 
 
-def join_world(timeout_seconds: float = 1800.0) -> World:
-    """Starts the process groups, once a process."""
+def join_world(device: str = "auto", timeout: float | str = "auto") -> World:
+    """Start the process groups, once a process. The arguments are `train.device` and `parallel.timeout`."""
     global _world
     if _world is None or not dist.is_initialized():
-        store, rank, size = rendezvous()
-        device = _pick_device()
-        timeout = collective_timeout(timeout_seconds)
-        choose_gloo_interface()
-        if not dist.is_initialized():
-            backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-            dist.init_process_group(backend, None, timeout, size, rank, store, device_id=device_id)
-        groups = [new_host_group(timeout) if size > 1 else None for _ in range(2)]
-        node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        _world = World(rank, size, node_size, device, *(Hosts(rank, size, group) for group in groups))
+        _world = _start_groups(device, timeout)
+    in_use = "gpu" if _world.device.type == "cuda" else "cpu"
+    require(device in ("auto", in_use), f"train.device is {device}, but this process already computes on a {in_use}")
     return _world
 
 
+def _start_groups(wanted_device: str, timeout: float | str) -> World:
+    job = rendezvous()
+    device = agree_on_device(job, wanted_device, topic=f"devices/{next(_attempts)}")
+    limit = collective_timeout(timeout)
+    choose_gloo_interface()
+    if not dist.is_initialized():
+        # Given a `device_id`, NCCL would put all of a pipeline's sends and receives on one stream.
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=limit, world_size=job.size, rank=job.rank, store=job.store)
+
+    def new_hosts() -> Hosts:
+        return Hosts(job.rank, job.size, new_host_group(limit) if job.size > 1 else None)
+
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", job.size))
+    return World(job.rank, job.size, node_size, device, hosts=new_hosts(), background=new_hosts())
+
+
 def leave_world() -> None:
-    if _world is not None and dist.is_initialized():
+    if _world is not None and _world.size > 1 and dist.is_initialized():
         _world.hosts.gather(None)  # Rank 0 may host the store, which the others need to the end.
         dist.destroy_process_group()

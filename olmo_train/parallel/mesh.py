@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from olmo_train.job.world import World, collective_timeout
-from olmo_train.parallel.gloo import replace_functional_all_gather
 from olmo_train.parallel.layout import Layout
 
 
@@ -17,6 +16,9 @@ class Mesh:
     def __init__(self, layout: Layout, world: World) -> None:
         self.layout, self.world = layout, world
         if world.device.type == "cpu":
+            # Imported only here, as it uses torch's private names, and a rename must not stop a GPU job.
+            from olmo_train.parallel.gloo import replace_functional_all_gather
+
             replace_functional_all_gather()
         self.pipeline_rank, within_stage = divmod(world.rank, layout.ranks // layout.pipeline)
         self.fsdp_rank, self.tensor_rank = divmod(within_stage, layout.tensor)
@@ -54,12 +56,12 @@ class Mesh:
 _mesh_once = cache(Mesh)
 
 
-def mesh_for(layout: Layout, world: World, timeout_seconds: float) -> Mesh:
+def mesh_for(layout: Layout, world: World, timeout: float | str) -> Mesh:
     """Return a layout's mesh, which a process makes once: a group's threads and buffers last until it ends."""
     mesh = _mesh_once(layout, world)
     # A subgroup does not inherit a timeout, and any group may be that of an earlier run.
     for group in filter(None, [*mesh.groups, dist.group.WORLD, world.hosts.group, world.background.group]):
-        group.set_timeout(collective_timeout(timeout_seconds))
+        group.set_timeout(collective_timeout(timeout))
     return mesh
 
 

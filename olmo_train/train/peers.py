@@ -11,18 +11,11 @@ import torch.distributed as dist
 
 from olmo_train.base.errors import UserError
 from olmo_train.data.loader import Batch
+from olmo_train.job.failure import PeerError
 from olmo_train.job.world import Hosts
 
 # How long a rank that has failed waits for the others. They may be in a collective that it will never join.
 PATIENCE_SECONDS = 20.0
-
-
-class PeerError(RuntimeError):
-    """Another rank has failed. The message holds its traceback."""
-
-    def __init__(self, rank: int, trace: str) -> None:
-        super().__init__(f"rank {rank} failed:\n{trace}")
-        self.rank = rank
 
 
 class _Sum:

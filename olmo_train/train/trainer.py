@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -20,8 +20,9 @@ from olmo_train.data.inputs import find_tokenizer, masking_eos_id, open_stream
 from olmo_train.data.loader import Batch, Loader
 from olmo_train.evaluation.evaluators import evaluate, open_evaluators
 from olmo_train.evaluation.scoring import Scorer
-from olmo_train.job import hardware, signals
-from olmo_train.job.failure import watchdog
+from olmo_train.job import hardware, signals, watchdog
+from olmo_train.job.agreement import agree_on_config
+from olmo_train.job.failure import is_a_hardware_fault
 from olmo_train.job.world import Hosts, join_world
 from olmo_train.metrics.history import Row
 from olmo_train.metrics.monitor import Monitor, UnloggedRow, as_numbers
@@ -60,19 +61,24 @@ class Trainer:
     progress: Progress
     plan: Plan
 
+    @watchdog.watching()
     def __init__(self, config: RunConfig, *, started_at: float | None = None) -> None:
         """`started_at` is the `time.time()` from which start-up and the time limit count."""
         self._started_at: float | None = started_at or time.time()
         # Config
         self.config = config
+        job = watchdog.supervise(config.parallel.timeout, config.save_folder)
         config.load_plugins()
+        agree_on_config(job, config)
         check_tensorboard(config)
         self.callbacks = Callbacks(config)
 
         # Job
-        hardware.tune(config.train.deterministic)
-        self.world = world = join_world(config.parallel.timeout)
+        watchdog.progress("connecting")
+        hardware.tune(config.train.deterministic, config.train.device)
+        self.world = world = join_world(config.train.device, config.parallel.timeout)
         machine = hardware.survey(world)
+        watchdog.progress("starting")
         self._peers = Peers(Hosts())  # Outside `fit()`, an error stays on its own rank.
 
         # Data
@@ -135,22 +141,25 @@ class Trainer:
         self._has_failed = False
         self._go_to(start)
 
+    @watchdog.watching()
     def fit(self) -> Row:
         """Train to the end, or until asked to stop, and save. Return the last logged metrics."""
         require(not self._undo.is_mid_pass, "an error has cut off this trainer's pass; build a new Trainer to go on")
         started_at = self._started_at or time.time()
         self._started_at = None  # A second call has its own clock.
+        watchdog.supervise(self.config.parallel.timeout, self.config.save_folder)
         self.model.train()  # The caller may have used the model.
         self._step.split.free_whole_weights()
         self._catch_up()
         if not self._has_work():
             return {}
-        with watchdog(self.config.parallel.timeout) as alive, self._running(started_at, alive) as agenda:
+        with self._running(started_at) as agenda:
             with self._saving_on_error(agenda):
                 self._begin(agenda)
-                self._train(agenda, alive)
-            alive()
+                self._train(agenda)
+            watchdog.progress("saving")
             self._checkpoints.finish()
+            watchdog.progress("ending")
             self.callbacks.call("on_end", self)
         self._report_end(agenda.stop_reason)
         return self._monitor.last_row
@@ -164,12 +173,11 @@ class Trainer:
         self._log(agenda)
         self._monitor.restart_clock(self.progress.tokens)
 
-    def _train(self, agenda: Agenda, alive: Callable[[], None]) -> None:
+    def _train(self, agenda: Agenda) -> None:
         guard = self._step.guard
         checkpoints = self._checkpoints
 
         while not agenda.ends(self.progress.step):
-            alive()
             # With a save in flight, the clock asks for no other: the run would only wait.
             requests = agenda.requests(self.world.rank == 0 and not checkpoints.writer.is_busy())
             with self._undo.on_error(self.progress, callbacks_act=self.callbacks.implement("before_update")):
@@ -183,7 +191,6 @@ class Trainer:
                 continue
 
             self._record(agenda, is_pause=True)
-            alive()
             if guard.tripped_at:
                 self._log(agenda)
                 self._roll_back(guard.tripped_at)
@@ -202,6 +209,7 @@ class Trainer:
         """Queue the next step on the device. `read()` on the result waits for its numbers and summed `requests`."""
         ledger = self._monitor.ledger
         step = self.progress.step + 1
+        watchdog.progress("training" if self._step.has_run else "warming up", step)
         compiles = self.setup.compiled and not self._step.has_run
         ledger.switch("compile" if compiles else "redo" if step <= ledger.furthest_step else "steps")
         with ledger.spending_on("data"):
@@ -222,7 +230,7 @@ class Trainer:
 
     def evaluate(self) -> Row:
         """Run the config's evaluators. Every rank must call it, and every rank gets the result."""
-        with self._monitor.ledger.spending_on("eval"):
+        with self._monitor.ledger.spending_on("eval"), watchdog.doing("evaluating"):
             return evaluate(self._evaluators, self._scorer)
 
     def _before_update(self) -> None:
@@ -300,7 +308,7 @@ class Trainer:
             self._save(agenda)
 
     def _save(self, agenda: Agenda) -> None:
-        with self._monitor.ledger.spending_on("save"):
+        with self._monitor.ledger.spending_on("save"), watchdog.doing("saving"):
             self._checkpoints.save(self.progress, self.plan, self._unlogged)
         agenda.note_save()
 
@@ -313,6 +321,10 @@ class Trainer:
         except LeaseLostError:
             raise
         except Exception as error:
+            if is_a_hardware_fault(error):  # No state can be trusted, and no peer is sure to answer.
+                raise
+            watchdog.note_error(error)
+            watchdog.progress("saving")
             whole_at = self._undo.whole_at
             if self._peers.share(error, whole_at.step if whole_at else None) and whole_at:
                 self.progress = whole_at
@@ -338,6 +350,7 @@ class Trainer:
         guard = self._step.guard
         checkpoints = self._checkpoints
         self._monitor.ledger.switch("redo")
+        watchdog.progress("loading")
         checkpoints.writer.wait()
         self.world.hosts.on_first(checkpoints.lease.check)
         self._monitor.alert("Bad steps", f"{guard.bad_streak} in a row up to step {tripped_at.step}: rolling back")
@@ -434,7 +447,7 @@ class Trainer:
         say(f"Stopped at step {self.progress.step} by {stop_reason}" if stop_reason else "Done")
 
     @contextmanager
-    def _running(self, started_at: float, alive: Callable[[], None]) -> Iterator[Agenda]:
+    def _running(self, started_at: float) -> Iterator[Agenda]:
         """Take the run folder, and open all that writes to it. Every check is done, so a refused job evicts none."""
         world = self.world
         monitor = self._monitor
@@ -448,7 +461,7 @@ class Trainer:
             self._catch_up()  # Only now can the folder no longer change.
             self._close_loader()
             self._unread.clear()
-            self._scorer.on_batch = alive
+            self._scorer.on_batch = watchdog.progress
             agenda = Agenda(self.config, self.plan, started_at)
 
             with agenda.listening(lease, watch_folder=world.rank == 0):

@@ -60,7 +60,7 @@ def _compare(store: str, rounds: int) -> measure.Row:
         state_bytes, pauses, blocking, extra = 12 * trainer.config.model.n_parameters, [], [], 0
         before = measure.resident_bytes("VmRSS")
         measure.forget_peak()
-        with trainer._running(time.time(), lambda: None) as agenda:
+        with trainer._running(time.time()) as agenda:
             for number in range(rounds):
                 began = time.perf_counter()
                 trainer._save(agenda)

@@ -27,7 +27,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
 from olmo_train import RunConfig, Trainer
-from olmo_train.config import read_config
+from olmo_train.interop.configs import read_config
 from olmo_train.job import world
 from olmo_train.job.cards import CARDS
 from olmo_train.model import init

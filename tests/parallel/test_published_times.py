@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from olmo_train.config import RunConfig
+from olmo_train.interop.configs import RunConfig
 from olmo_train.job.cards import CARDS, Machine
 from olmo_train.plan.setup import choose_setup
 from olmo_train.tools.planner import step_seconds

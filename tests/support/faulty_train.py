@@ -18,8 +18,6 @@ def misbehave(trainer, votes):
     if trainer.world.rank == 1 and trainer.progress.step == 5 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if fault == "raise":
             raise ZeroDivisionError("the fault on rank 1")
-        if fault == "hang":
-            time.sleep(600)
         os.kill(os.getppid() if "launcher" in fault else os.getpid(), getattr(signal, fault.split()[0]))
         time.sleep(1)  # for the launcher to pass it on
     return train_step(trainer, votes)

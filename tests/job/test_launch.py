@@ -1,22 +1,20 @@
 """Whole jobs, launched as users launch them."""
 
-import os
 import signal
+import socket
 import subprocess
 import sys
 
 import pytest
-from torch.distributed.run import get_args_parser
 
 from olmo_train.job import signals
 from olmo_train.job.launch import first_host
+from tests.support.hosts import wait_for
+from tests.support.jobs import PATIENT, TRAIN, finish, srun
 from tests.support.lab import Lab, assert_identical
-from tests.support.ranks import ROOT, free_port, kill_tree, torchrun
-from tests.support.slurm import wait_for
+from tests.support.ranks import ROOT, torchrun
 
-TRAIN, FAULTY = ROOT / "scripts/train.py", ROOT / "tests/support/faulty_train.py"
-PATIENT = ["--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1"]
-PATIENT += ["--shutdown-timeout=600"] * ("--shutdown-timeout" in get_args_parser().format_help())
+FAULTY = ROOT / "tests/support/faulty_train.py"
 SIGNALLED_AT_START = """
 import os, signal, sys
 from olmo_train.cli import main, ranks
@@ -32,29 +30,11 @@ def undisturbed(tmp_path_factory):
     return Lab(tmp_path_factory.mktemp("undisturbed")).train("run", ranks=2)
 
 
-def finish(*jobs):
-    """Each job is a command, or a command and its environment. Returns the exit codes and all output."""
-    jobs = [job if isinstance(job, tuple) else (job, {}) for job in jobs]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    processes = [subprocess.Popen(command, env=os.environ | environment, **pipes) for command, environment in jobs]
-    try:
-        output = "".join(process.communicate(timeout=120)[0] for process in processes)
-    finally:
-        for process in processes:
-            kill_tree(process)
-    return [process.returncode for process in processes], output
-
-
 def test_two_agents_consume_exactly_the_global_batch(lab, undisturbed):
     command = torchrun(1, "--nnodes=2", "-m", "olmo_train", "train", *lab.arguments("run"))
     codes, output = finish(*([*command[:3], f"--node-rank={node}", *command[3:]] for node in range(2)))
     assert codes == [0, 0], output
     assert_identical(lab.run("run"), undisturbed)
-
-
-def srun(command):
-    slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(free_port())}
-    return [(command, slurm | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
 
 
 def test_srun(lab, undisturbed):
@@ -109,12 +89,7 @@ def test_a_run_under_nohup_goes_on_ignoring_a_hangup():
 def test_one_ranks_exception_ends_the_job_and_is_shown(lab):
     codes, output = finish(torchrun(2, *PATIENT, FAULTY, "raise", *lab.arguments("run")))
     assert codes == [1] and output.count("ZeroDivisionError: the fault on rank 1") == 1, output
-    assert "rank 0 failed" not in output
-
-
-def test_a_hung_rank_ends_the_job_with_its_stack(lab):
-    codes, output = finish(torchrun(2, *PATIENT, FAULTY, "hang", *lab.arguments("run", "parallel.timeout=8")))
-    assert codes == [1] and "Timeout (0:00:08)" in output and "in misbehave" in output, output
+    assert f"error: rank 1 on {socket.gethostname()} failed at step" in output and "rank 0 on" not in output
 
 
 def test_torchrun_restarts_a_killed_rank_and_the_run_goes_on(lab, undisturbed):

@@ -1,0 +1,92 @@
+"""The watchdog's own way to the other ranks. It never blocks for long, and outlives the loss of the store's host."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from functools import cache
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from olmo_train.job.launch import Job
+
+T = TypeVar("T")
+_ANSWER_SECONDS = 4.0
+_STANDBY_KEY = "standby"
+
+
+class UnreachableError(Exception):
+    """Neither store answers."""
+
+
+def in_background(action: Callable[[], T]) -> "Future[T]":
+    """Run `action` on a thread that does not keep the process alive, as a pool's would if it hung."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, name="watchdog-call", daemon=True).start()
+    return outcome
+
+
+class _Line:
+    """One connection. A call to a frozen or unreachable store never returns, so each has a thread."""
+
+    def __init__(self, connect: Callable[[], dist.Store]) -> None:
+        self._connect = cache(connect)
+        self._last_call: Future | None = None
+
+    def call(self, action: Callable[[dist.Store], T]) -> T:
+        if self._last_call and not self._last_call.done():
+            raise UnreachableError
+        self._last_call = call = in_background(lambda: action(self._connect()))
+        try:
+            return call.result(_ANSWER_SECONDS)
+        except (TimeoutError, dist.DistError):
+            raise UnreachableError from None
+
+
+def _own_address() -> str:
+    """Return the address by which this host reaches rank 0's. Connecting a UDP socket sends nothing."""
+    if "MASTER_ADDR" not in os.environ:
+        return socket.gethostname()
+    family, _, _, _, address = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
+
+
+class Hotline:
+    """The job's store is on rank 0's host. The last rank keeps a second one, for when that host is what failed."""
+
+    def __init__(self, job: Job) -> None:
+        self._lock = threading.Lock()
+        if job.size == 1:
+            self._lines = [_Line(lambda: job.store)]
+            return
+
+        # A connection serves one call at a time, and the training thread may be waiting in the job's own.
+        own_connection = job.store.clone()
+        if job.rank == job.size - 1:
+            self._server = dist.TCPStore(_own_address(), 0, is_master=True, wait_for_workers=False)
+            job.store.set(_STANDBY_KEY, f"{self._server.host} {self._server.port}")
+        host, port = job.store.get(_STANDBY_KEY).decode().split()
+        timeout = timedelta(seconds=_ANSWER_SECONDS)
+        self._lines = [_Line(lambda: own_connection), _Line(lambda: dist.TCPStore(host, int(port), timeout=timeout))]
+
+    def call(self, action: Callable[[dist.Store], T]) -> T:
+        """Run `action` on the first store that answers."""
+        with self._lock:
+            for line in self._lines:
+                try:
+                    return line.call(action)
+                except UnreachableError:
+                    continue
+        raise UnreachableError
