@@ -36,7 +36,7 @@ def one(tmp_path_factory):
 
 def tuning(lab):
     paths = (f"data.paths={lab.folder}/chats/*.npy", f"eval.sets.held.paths={lab.folder}/held/*.npy")
-    return "model.vocab_size=259", "data.seq_len=125", *paths
+    return "model.vocab_size=259", "data.seq_len=125", "data.drop_overlong=true", *paths
 
 
 def mixed(lab):
@@ -74,6 +74,22 @@ def test_an_epoch_in_one_batch_has_the_loss_of_transformers_on_each_example_alon
     loss, norm = their_loss(lab.folder / "hf", examples)
     assert (row[LOSS], held, row[NORM]) == pytest.approx((loss, loss, norm), abs=1e-5)
     assert row["train/targets"] == sum(mask.sum() for _, mask in examples)
+
+
+def test_losing_more_than_one_conversation_in_a_hundred_is_refused_but_a_run_under_way_goes_on(lab, one, cli):
+    options = (*tuning(one), "data.drop_overlong=false", "train={duration: 2, global_batch_size: 2}")
+    longest = max(len(tokens) for tokens, _ in examples_in(one.folder / "chats"))
+    for command in ("check", "train"):
+        error = cli(command, *lab.arguments("run", *options), code=2).err
+        assert "1 of the 61 conversations of data.paths" in error
+        assert f"data.seq_len: {longest};" in error and "data.drop_overlong: true" in error
+    cli("check", *lab.arguments("run", *options, f"data.seq_len={longest}"))
+
+    on_text = f"data.paths={lab.folder}/tokens/*.npy"
+    assert "conversations of eval.sets.held" in cli("check", *lab.arguments("run", *options, on_text), code=2).err
+
+    lab.train("run", *options, "data.drop_overlong=true", "train.stop_at=1")
+    assert lab.train("run", *options).column("step") == [1, 2]
 
 
 def test_each_epoch_has_each_example_once_from_position_0(one):

@@ -98,7 +98,7 @@ class Preparation:
             self.tokenizer = for_documents(self._trained_tokenizer(), options)
         else:
             self.tokenizer = for_documents(self._named_tokenizer(), options)
-            eos = self.tokenizer.engine.id_to_token(self.tokenizer.eos_id or 0)
+            eos = self.tokenizer.engine.id_to_token(self.tokenizer.eos_id or 0) or EOS
             is_special = self.tokenizer.eos_id in self.tokenizer.added_ids  # --eos-id may name a newline.
             self.reader = DocumentReader(options, self.skipped, [eos, EOS] if is_special else [EOS])
             self.tail_from = self._tail_start()

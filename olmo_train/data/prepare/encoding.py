@@ -40,7 +40,7 @@ def encode_text(tokenizer: Tokenizer, pieces: list[Piece], dtype: np.dtype, spec
 def _encoded_at_prompts(tokenizer: Tokenizer, pieces: list[Piece]) -> list[_Encoded]:
     """Encodes each example in segments that begin at its answers, since a prompt is encoded without its answer."""
     # Some tokenizers treat the start of a text specially, so a later segment follows a token that is then dropped.
-    anchor = tokenizer.engine.id_to_token(tokenizer.extras.turn_end_ids[0])
+    anchor = tokenizer.engine.id_to_token(tokenizer.extras.turn_end_ids[0]) or ""
     cuts = [[0, *(start for start, _ in piece.answers if start), len(piece.text)] for piece in pieces]
     segments = [
         (anchor if start else "") + piece.text[start:stop]
