@@ -26,6 +26,7 @@ from olmo_train.data.prepare import documents, records
 from olmo_train.data.tokenizer import tokenizer_of
 from olmo_train.interop.hf.tokenizer import generation_config, tokenizer_config
 from olmo_train.storage import locate
+from tests.support.ranks import ROOT
 
 _chance = random.Random(0)
 WORDS = ["".join(_chance.choices("abcdeé模🙂", k=_chance.randint(1, 6))) for _ in range(300)] + ["\n", "\n\n", " ", "."]
@@ -248,6 +249,12 @@ def test_a_separator_gives_the_documents_wherever_the_chunks_end(run, tmp_path, 
     saved = "".join(text + chance.choice(["<|sep|>", "<|sep|>\n", "<|sep|>\n<|sep|>\n"]) for text in texts)
     assert "in 20 documents" in run("a.txt", saved.encode(), "--separator=<|sep|>").out
     assert tokens_in(tmp_path / "out") == as_bytes(texts)
+
+
+def test_the_readmes_first_command_reads_the_manual(cli, tmp_path):
+    """It is refused if a page spells the end-of-text token."""
+    pages = sorted(ROOT.glob("docs/*.md"))
+    assert f"in {len(pages)} documents" in cli("prepare", *pages, "--tokenizer", "bytes", "--out", tmp_path).out
 
 
 UNREADABLE = {
