@@ -5,7 +5,7 @@ from typing import Any
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
-    "RunConfig": "config",
+    "RunConfig": "interop.configs",
     "Trainer": "train.trainer",
     "Transformer": "model.transformer",
     "Generator": "inference.generator",
