@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from olmo_train import RunConfig
+from olmo_train.config import RunConfig
 from olmo_train.config.data import DATA_LIMITS
 from olmo_train.config.files import MAX_EXTENDED_FILES
 from olmo_train.config.model import MAX_PARAMETERS, MODEL_LIMITS
