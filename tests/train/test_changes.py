@@ -175,6 +175,15 @@ def test_a_length_that_ended_within_a_batch_ramp_is_the_same_after_a_resume(lab)
     assert [resumed.max_grad_norm(5), whole.max_grad_norm(5), whole.max_grad_norm(4)] == [1, 1, 2]
 
 
+def test_a_folder_that_holds_only_its_start_refuses_another_start(lab):
+    base = lab.train("base", "train.stop_at=2")
+    stage = (f"load_path={base}", "load_progress=false")
+    lab.train("stage", *stage, "train.stop_at=0")
+    for other in (f"load_path={base}/step2", "load_data_position=false", "load_optimizer=false"):
+        with pytest.raises(UserError, match="holds the start of another run"):
+            lab.train("stage", *stage, other)
+
+
 def test_a_load_path_inside_save_folder_is_never_ignored_or_deleted(lab):
     run = lab.train("run", "train.stop_at=5")
     for options in ([f"load_path={run}/step4/"], [f"load_path={run}", "load_progress=false"]):

@@ -1,6 +1,5 @@
 """Where a run starts: its own newest intact checkpoint, or else `load_path`, or else the seed."""
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +15,6 @@ from olmo_train.checkpoint.manifest import (
     each_saved_step,
     has_manifest,
     step_folder,
-    step_of_folder,
 )
 from olmo_train.checkpoint.progress import Change, GuardState, Progress
 from olmo_train.checkpoint.reader import Checkpoint
@@ -41,9 +39,10 @@ from olmo_train.parallel.build import materialise
 from olmo_train.plan.extension import Extension
 from olmo_train.plan.skips import skip_warnings, with_skips
 from olmo_train.plan.steps import Plan
-from olmo_train.storage import LocalLocation, Location, locate
+from olmo_train.storage import Location, locate
 from olmo_train.train.start.changes import changed_keys, changed_secrets, dropped_extra, dropped_mup, saved_config
 from olmo_train.train.start.free_folder import check_folder_is_free
+from olmo_train.train.start.load_keys import ignored_load_keys, own_step_in_load_path
 from olmo_train.train.start.new_stage import foreign_progress, history_of, repeat_warnings, require_unseen_conversations
 
 
@@ -67,11 +66,6 @@ class Start:
 
 
 _START_ANEW = "To start a new stage from step 0, set load_progress: false"
-
-
-def _real_path(path: str) -> Location:
-    location = locate(path)
-    return locate(os.path.realpath(location.url) if isinstance(location, LocalLocation) else str(location).rstrip("/"))
 
 
 def _identity(seed: int, model: ModelConfig, optimizer: str) -> dict[str, Any]:
@@ -103,15 +97,16 @@ class StartFinder:
         self.optimizer = optimizer
         self.run = locate(config.save_folder)
         self._packed_before: list[str] = []  # the packings that the start's checkpoint was being trained on
+        self._input_warnings: list[str] = []
 
     def start(self) -> Start:
         """Loads the run's start, and has the stream follow its history."""
         self.hosts.on_first(lambda: check_version(self.run))
         resumed = self.resume()
         start = self._compared_with_config(resumed) if resumed else self.begin()
-        start.warnings += self.hosts.on_first(lambda: self._check_inputs(start))
+        self._input_warnings = self.hosts.on_first(lambda: self._check_inputs(start))
         self.stream.go_on_from(start.data_history)
-        return self._with_skips(start)
+        return self._completed(start)
 
     def _check_inputs(self, start: Start) -> list[str]:
         """Refuses inputs that do not fit each other. A run that began before they were compared gets warnings."""
@@ -123,7 +118,9 @@ class StartFinder:
         require(not problems or start.began_in_version < 3, "\n".join(problems))
         return problems
 
-    def _with_skips(self, start: Start) -> Start:
+    def _completed(self, start: Start) -> Start:
+        """Returns `start` with the config's skipped steps, and with the warnings about its inputs."""
+        start.warnings += self._input_warnings
         progress = with_skips(self.config, self.stream.epoch_size, start.progress)
         start.warnings += skip_warnings(self.config, self.stream.epoch_size, start.progress, progress)
         return replace(start, progress=progress)
@@ -132,11 +129,12 @@ class StartFinder:
         """Returns the checkpoint that a resume would now use, after every check but without loading a tensor."""
         self.hosts.on_first(lambda: check_version(self.run))
         start = StartFinder(self.config, self.stream, self.tokenizer, self.hosts).resume(damaged_steps=damaged_steps)
-        return start and self._with_skips(self._compared_with_config(start))
+        return start and self._completed(self._compared_with_config(start))
 
     def resume(self, up_to: int | None = None, damaged_steps: Collection[int] = ()) -> Start | None:
         """Loads the run's newest intact checkpoint. Another job may be saving and deleting checkpoints meanwhile."""
-        damaged, damage = list(damaged_steps), None
+        damaged = list(damaged_steps)
+        damage = None
         while (step := self.hosts.on_first(lambda: self._newest_step(up_to, damaged))) is not None:
             if damage:
                 warn(f"{damage}; falling back to an earlier checkpoint")
@@ -247,10 +245,10 @@ class StartFinder:
         if old:
             decay_step = Plan(old, saved.epoch_size, progress).decay_step
             start.permanent = start.permanent.with_steps_of(old.checkpoint, decay_step, progress.step)
-        if (step := self.hosts.on_first(self._own_step_in_load_path)) is not None:
+        if (step := self.hosts.on_first(lambda: own_step_in_load_path(config))) is not None:
             start.permanent = start.permanent.with_step(step)
 
-        ignored = self.hosts.on_first(lambda: self._ignored_load_keys(start))
+        ignored = self.hosts.on_first(lambda: ignored_load_keys(old, config, saved)) if old else []
         if ignored and progress.step == progress.origin:
             start.refusal = (
                 f"{self.run} holds the start of another run: {'; '.join(ignored)}. "
@@ -265,49 +263,6 @@ class StartFinder:
                 f"{'; '.join(unmet)}. For a new run, use another run_name or save_folder"
             )
         return start
-
-    def _ignored_load_keys(self, start: Start) -> list[str]:
-        """Returns a phrase for each key about `load_path` that asks for another start than the run had."""
-        config = self.config
-        old = start.saved_config
-        if self._ignores_a_new_load_path(start):
-            return [f"load_path was {(old and old.load_path) or 'null'} and is now {config.load_path}"]
-        if not (old and old.load_path and config.load_path):
-            return []
-
-        ignored = []
-        if start.progress.step == start.progress.origin:
-            keys = [key for key in ("load_progress", "load_optimizer") if getattr(old, key) != getattr(config, key)]
-            ignored += [f"{key} is now {str(getattr(config, key)).lower()}" for key in keys]
-        started_anew = bool(start.data_history.n_ignored) or old.load_data_position is False
-        if not config.load_progress and config.load_data_position is started_anew:
-            ignored.append(f"load_data_position is now {str(started_anew).lower()}")
-        return ignored
-
-    def _own_step_in_load_path(self) -> int | None:
-        """Returns the step that `load_path` names, if it names a step folder of this very run."""
-        path = _real_path(self.config.load_path) if self.config.load_path else None
-        return step_of_folder(path.name) if path and path.parent == _real_path(self.run.url) else None
-
-    def _ignores_a_new_load_path(self, start: Start) -> bool:
-        """Returns whether this resume passes over a `load_path` that the run did not begin with.
-
-        One that asks to go back, or to start a new stage, within the run's own folder is refused.
-        """
-        config, old, step = self.config, start.saved_config, self._own_step_in_load_path()
-        if not config.load_path or not old:
-            return False
-        path = _real_path(config.load_path)
-        if old.load_path and _real_path(old.load_path) == path:
-            return False
-        if path == _real_path(self.run.url):
-            step = start.progress.step
-        require(
-            step is None or (step >= start.progress.step and config.load_progress and config.load_optimizer),
-            f"load_path ({config.load_path}) is inside save_folder, whose run would go on from step "
-            f"{start.progress.step} instead. To start from it, use another save_folder; to go on, drop load_path",
-        )
-        return step != start.progress.step
 
     def _begin_from(self, weights: Weights) -> Start:
         config = self.config
