@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from functools import reduce
+from typing import Any, get_type_hints
 
 import torch
 
@@ -12,7 +13,7 @@ from olmo_train.checkpoint.manifest import CONFIG_FILE
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config.files import parse_saved_config, with_free_values_typed
-from olmo_train.config.loop import EvalConfig
+from olmo_train.config.loop import EvalConfig, TrainConfig
 from olmo_train.config.schema import convert
 from olmo_train.config.variables import require_values
 from olmo_train.config.yaml_text import apply_override
@@ -85,11 +86,18 @@ def _config_for(
     return RunConfig.from_dict(tree | {"extra": weights.model.extra}, offline=True)
 
 
+def _asked_device(config_path: str | None, overrides: Sequence[str]) -> str:
+    """Return the `train.device` that the user gave. The checkpoint's own says only where it was trained."""
+    tree = read_config(config_path, overrides) if config_path else reduce(apply_override, overrides, {})
+    train = convert(dict[str, Any], tree.get("train"), "train")
+    return convert(get_type_hints(TrainConfig)["device"], train.get("device", "auto"), "train.device")
+
+
 def evaluate_checkpoint(
     path: str, config_path: str | None = None, evaluators: dict[str, Any] | None = None, overrides: Sequence[str] = ()
 ) -> dict[str, float]:
     """`evaluators` is an `eval` section, to use in place of the config's."""
-    world = join_world()
+    world = join_world(device=_asked_device(config_path, overrides))
 
     def run(weights: Weights) -> dict[str, float]:
         config = world.hosts.on_first(lambda: _config_for(weights, config_path, evaluators, overrides))

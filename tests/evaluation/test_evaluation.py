@@ -173,3 +173,10 @@ def test_a_run_that_release_0_2_began_goes_on_scoring_the_first_samples(lab, cli
         assert found["eval/held/CrossEntropyLoss"] == pytest.approx(found["eval/head/CrossEntropyLoss"])
     found = json.loads(cli("evaluate", run, "--plugin", stored / "v2/ideas.py", "--json").out)
     assert found["eval/held/CrossEntropyLoss"] != pytest.approx(found["eval/head/CrossEntropyLoss"])
+
+
+def test_only_a_device_that_the_user_asks_for_is_required(lab, cli):
+    run = lab.train("run", "train.duration=1")
+    options = ("--data", lab.folder / "tokens/a.npy", "eval.sets.data.max_samples=2")
+    assert "eval/data/Perplexity" in cli("evaluate", run, *options, "train.device=cpu").out
+    assert "train.device=cpu" in cli("evaluate", run, *options, "train.device=gpu", code=2).err
