@@ -1,9 +1,8 @@
 """Config files to plain trees and back: bases, overrides and interpolations."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,6 @@ import yaml
 
 from olmo_train.base.errors import UserError, on_one_line, require
 from olmo_train.base.registry import is_file_name
-from olmo_train.config import olmo
-from olmo_train.config.foreign import NATIVE_SECTIONS
-from olmo_train.config.olmo_core import run as olmo_core
 from olmo_train.config.schema import convert, guess_type
 from olmo_train.config.variables import Reference, Secret, as_secret, leaves
 from olmo_train.config.yaml_text import (
@@ -29,6 +25,7 @@ from olmo_train.storage import LocalLocation, Location, locate
 
 MAX_EXTENDED_FILES = 32
 NAMED_FOLDER = "runs/${run_name}"
+NATIVE_SECTIONS = ("train", "optim", "parallel", "checkpoint", "guard", "eval", "log")
 _TOP_DEFAULTS = {"seed": 6198, "save_folder": NAMED_FOLDER}
 # The keys that hold plug-ins' options, which have no declared types.
 FREE_KEYS = (("extra",), ("callbacks",), ("eval", "evaluators"), ("train", "objective"))
@@ -78,7 +75,8 @@ def shipped_configs() -> Path:
     return package / "shipped/configs" if (package / "shipped").is_dir() else package.parent / "configs"
 
 
-def _find(name: str, beside: Location | None) -> Location:
+def find_config(name: str, beside: Location | None = None) -> Location:
+    """Return the file that `name` means, relative to the config `beside` if there is one, or else a shipped config."""
     relative = beside is not None and "://" not in name and not name.startswith(("/", "~"))
     file = beside.parent / name if beside and relative else locate(name)
     shipped = shipped_configs() / f"{name.removeprefix('configs/').removesuffix('.yaml')}.yaml"
@@ -152,28 +150,24 @@ def _read_with_bases(file: Location, read: list[Location]) -> dict[str, Any]:
         tree["plugins"] = [_plugin_path(name, file) for name in convert(list[str], tree["plugins"], "plugins")]
     merged: dict[str, Any] = {}
     for name in convert(list[str], tree.pop("extends", None), "extends"):
-        merged = merge(merged, _read_with_bases(_find(name, file), read))
+        merged = merge(merged, _read_with_bases(find_config(name, file), read))
     # A section whose keys are all commented out reads as null, and must not erase the base's.
     sections = (*NATIVE_SECTIONS, "model", "data")
     return merge(merged, {key: value for key, value in tree.items() if value is not None or key not in sections})
 
 
-def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """A config file as native keys, with its bases, overrides and interpolations applied, not yet checked."""
-    file = _find(os.fspath(path), None)
-    tree = _read_with_bases(file, [])
-    is_olmo, is_olmo_core = olmo.is_olmo_config(tree), olmo_core.is_olmo_core_config(tree)
-    if is_olmo_core:
-        tree = olmo_core.with_native_top(tree)
-    tree = _TOP_DEFAULTS | tree | {"run_name": tree.get("run_name") or Path(file.name).stem}
+def read_tree(file: Location) -> dict[str, Any]:
+    """Return a config file's keys over those of its bases, as they are written."""
+    return _read_with_bases(file, [])
+
+
+def resolve(tree: dict[str, Any], file: Location, overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the tree of `file` with the top-level defaults, the overrides and the interpolations applied."""
+    written = _TOP_DEFAULTS | tree | {"run_name": tree.get("run_name") or Path(file.name).stem}
     for override in overrides:
-        tree = apply_override(tree, override)
-    tree = _with_secrets_marked(with_free_values_typed(_interpolate(tree), as_written=tree), as_written=tree)
-    if is_olmo_core:
-        tree = olmo_core.translate(tree, beside=file.parent)
-    elif is_olmo:
-        tree = olmo.translate(tree)
-    return ConfigTree(tree, [os.fspath(path), *overrides])
+        written = apply_override(written, override)
+    typed = with_free_values_typed(_interpolate(written), as_written=written)
+    return _with_secrets_marked(typed, as_written=written)
 
 
 def parse_saved_config(text: str, origin: str) -> dict[str, Any]:
@@ -193,20 +187,20 @@ def _unescaped(text: str) -> str:
     return _ESCAPES.sub(lambda match: "\\" * (len(match[1]) // 2) + "${", str(text))
 
 
-@cache
-def _omegaconf() -> Any:
+def register_resolvers(resolvers: dict[str, Callable[..., Any]]) -> None:
+    """Let a config call these functions, as in `${name:argument}`."""
     from omegaconf import OmegaConf
 
-    for name, resolver in olmo.RESOLVERS.items():
+    for name, resolver in resolvers.items():
         OmegaConf.register_resolver(name, resolver, replace=True)
-    return OmegaConf
 
 
 def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
+    from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     check_expansion(tree)
     try:
-        return _omegaconf().to_container(_omegaconf().create(map_text(tree, str)), resolve=True, throw_on_missing=True)
+        return OmegaConf.to_container(OmegaConf.create(map_text(tree, str)), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None

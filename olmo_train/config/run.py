@@ -1,26 +1,21 @@
 """RunConfig, which joins the sections of a config."""
 
-import math
-import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-from olmo_train.base.errors import UserError, on_one_line, require, require_at_most
+from olmo_train.base.errors import on_one_line, require, require_at_most
 from olmo_train.base.registry import import_plugins, is_built_in, require_known
 from olmo_train.config.data import DataConfig
-from olmo_train.config.files import FREE_KEYS, NAMED_FOLDER, ConfigTree, dump_yaml, read_config
+from olmo_train.config.files import FREE_KEYS, NAMED_FOLDER, dump_yaml
 from olmo_train.config.loop import CheckpointConfig, EvalConfig, GuardConfig, LogConfig, TrainConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.optim import OptimConfig
 from olmo_train.config.parallel import ParallelConfig
-from olmo_train.config.schema import convert, flatten
+from olmo_train.config.schema import convert
 from olmo_train.config.spans import parse_span, tokens_for
-from olmo_train.config.variables import GuardedValues, references_in, require_values, without_secrets
-from olmo_train.config.yaml_text import merge
+from olmo_train.config.variables import GuardedValues, references_in, without_secrets
 
 MAX_STEP_TOKENS = 1 << 34
 SECTION_LIMITS = {
@@ -32,6 +27,8 @@ SECTION_LIMITS = {
 
 @dataclass(kw_only=True)
 class RunConfig:
+    """A run's checked sections. `olmo_train.RunConfig` adds `load` and `from_dict`, which may open other files."""
+
     run_name: str = "run"
     """By default, the name of the config file."""
     seed: int = 6198
@@ -98,38 +95,6 @@ class RunConfig:
         )
         require(not (self.data.order == "olmo" and self.train.batch_ramp), "data.order: olmo allows no batch_ramp")
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "RunConfig":
-        """Reads a YAML file, ours, OLMo's or OLMo-core's, or a shipped config by name."""
-        return cls.from_dict(read_config(path, overrides))
-
-    @classmethod
-    def from_dict(cls, tree: dict[str, Any], *, offline: bool = False) -> "RunConfig":
-        """Checks a config, and imports its plug-ins. `offline`, it takes nothing from `load_path`."""
-        given = tree
-        if not offline:
-            require_values(tree, "the config")
-            _require_plain_names(tree)
-        if "save_folder" not in tree:
-            run_name = convert(str, tree.get("run_name", cls.run_name), "run_name")
-            tree = tree | {"save_folder": f"runs/{run_name}"}
-
-        if model_comes_from_load_path(tree) and not offline:
-            stored = _stored_model(tree)
-            tree = _with_extra_of(stored, tree) | {"model": _changed_model(stored, tree.get("model") or {})}
-        config: RunConfig = convert(cls, _with_points_in_tokens(tree))
-        config.load_plugins()
-
-        has_own_model = not model_comes_from_load_path(given)
-        if config.load_path and has_own_model and (config.plugins or config.uses_plugins) and not offline:
-            with suppress(UserError):  # If the run needs `load_path`, its start says what is wrong with that.
-                tree = _with_extra_of(_stored_model(tree), tree)
-            config = convert(cls, _with_points_in_tokens(tree))
-
-        config.arguments = given.arguments if isinstance(given, ConfigTree) else []
-        config.given_keys = set(flatten(given))
-        return config
-
     def load_plugins(self) -> None:
         """Import the plug-ins into this process, and check every name that the config chooses a part by."""
         import_plugins(self.plugins)
@@ -138,7 +103,8 @@ class RunConfig:
 
     @property
     def uses_plugins(self) -> bool:
-        return not all(is_built_in(kind, name) for _, kind, name in self._chosen_parts())
+        """Return whether a plug-in takes part in training, which an evaluator does not."""
+        return not all(kind == "evaluator" or is_built_in(kind, name) for _, kind, name in self._chosen_parts())
 
     def _chosen_parts(self) -> list[tuple[str, str, str]]:
         return [
@@ -147,6 +113,10 @@ class RunConfig:
             ("optim.name", "optimizer", self.optim.name),
             ("optim.schedule.name", "schedule", self.optim.schedule.name),
             *(("a callback's name", "callback", entry["name"].lower()) for entry in self.callbacks),
+            *(
+                (f"eval.evaluators.{label}.name", "evaluator", entry["name"].lower())
+                for label, entry in self.eval.evaluators.items()
+            ),
         ]
 
     def to_dict(self) -> dict[str, Any]:
@@ -163,52 +133,24 @@ def _require_one_line(text: str, key: str) -> None:
     require(is_one_line, f"{on_one_line(key)} holds a line break or a NUL: {on_one_line(text)}")
 
 
-def _require_plain_names(tree: Any, path: tuple[str, ...] = ()) -> None:
+def require_plain_names(tree: Any, path: tuple[str, ...] = ()) -> None:
     """Refuses a name, a label or a path that could forge a line of a log. Plug-ins' options may hold any text."""
     if path in FREE_KEYS:
         return
     if isinstance(tree, dict):
         for key, value in tree.items():
             _require_one_line(str(key), f"a key of {'.'.join(path) or 'the config'}")
-            _require_plain_names(value, (*path, str(key)))
+            require_plain_names(value, (*path, str(key)))
     elif isinstance(tree, list | tuple):
         for value in tree:
-            _require_plain_names(value, path)
+            require_plain_names(value, path)
     elif isinstance(tree, str):
         is_name = path[-1] in ("save_folder", "load_path", "paths", "label_masks", "tokenizer") or "tasks" in path
         if is_name:
             _require_one_line(tree, ".".join(path))
 
 
-def _stored_model(tree: dict[str, Any]) -> ModelConfig:
-    from olmo_train.interop.weights import stored_model
-
-    return stored_model(tree["load_path"], tree["save_folder"])
-
-
-def _with_extra_of(stored: ModelConfig, tree: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config with the stored model's `extra` under its own, except for values that were not saved."""
-
-    def known(values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: known(value) if isinstance(value, dict) else value
-            for key, value in values.items()
-            if isinstance(value, dict) or not references_in(value)
-        }
-
-    return tree | {"extra": merge(known(stored.extra), tree.get("extra") or {})}
-
-
-def _changed_model(stored: ModelConfig, changes: dict[str, Any]) -> dict[str, Any]:
-    """Returns the stored model with the config's keys. Padding that the vocabulary outgrows keeps its alignment."""
-    model = asdict(stored)
-    vocab_size = convert(int, changes.get("vocab_size", stored.vocab_size), "model.vocab_size")
-    if stored.embedding_size and vocab_size > stored.embedding_size:
-        model["embedding_size"] = vocab_size + -vocab_size % math.gcd(stored.embedding_size, 128)
-    return merge(model, changes)
-
-
-def _with_points_in_tokens(tree: dict[str, Any]) -> dict[str, Any]:
+def with_points_in_tokens(tree: dict[str, Any]) -> dict[str, Any]:
     """Returns the config with each `xC` of a batch ramp or a data stage in tokens, as those sections know no model."""
     tree = deepcopy(tree)
     for section, name, key in (("train", "batch_ramp", "until"), ("data", "stages", "at")):
@@ -221,8 +163,3 @@ def _with_points_in_tokens(tree: dict[str, Any]) -> dict[str, Any]:
                 multiple = parse_span(stage[key], f"{section}.{name}.{key}", "tokens, xC").amount
                 stage[key] = tokens_for(multiple, model.active_parameters)
     return tree
-
-
-def model_comes_from_load_path(tree: dict[str, Any]) -> bool:
-    model = tree.get("model") or {}
-    return isinstance(tree.get("load_path"), str) and isinstance(model, dict) and "d_model" not in model

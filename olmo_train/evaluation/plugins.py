@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.base.micro_batch import IGNORED
-from olmo_train.base.registry import require_known
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.plugins import construct
 from olmo_train.data.tokenizer import Tokenizer
@@ -102,7 +101,6 @@ class PluginScorer:
 
 def _construct(key: str, entry: dict[str, Any]) -> Any:
     name = entry["name"].lower()
-    require_known("evaluator", name, f"{key}.name")
     evaluator = construct("evaluator", entry)
     try:
         inspect.signature(evaluator.run).bind("scorer")

@@ -179,4 +179,4 @@ def test_only_a_device_that_the_user_asks_for_is_required(lab, cli):
     run = lab.train("run", "train.duration=1")
     options = ("--data", lab.folder / "tokens/a.npy", "eval.sets.data.max_samples=2")
     assert "eval/data/Perplexity" in cli("evaluate", run, *options, "train.device=cpu").out
-    assert "train.device=cpu" in cli("evaluate", run, *options, "train.device=gpu", code=2).err
+    assert "train.device is gpu" in cli("evaluate", run, *options, "train.device=gpu", code=2).err

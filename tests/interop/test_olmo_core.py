@@ -13,6 +13,7 @@ from olmo_train.base.pieces import Piece
 from olmo_train.interop.configs import read_config
 from olmo_train.interop.olmo_core.dcp import DistributedCheckpoint
 from olmo_train.interop.weights import use_weights
+from olmo_train.plan.steps import Plan
 from olmo_train.storage import locate
 from tests.interop.test_olmo import RunsCode
 from tests.support.lab import LOSS, NORM, RATE, Run, fit
@@ -209,3 +210,19 @@ def test_a_dataset_whose_order_we_lack_trains_but_gives_no_position(recorded, da
 def test_float8_with_one_scale_a_tensor_is_ours(recorded):
     given = "train_module.float8_config={enabled: %s, ao: {round_scales_to_power_of_2: true}}"
     assert [config_of(recorded, given % enabled).train.float8 for enabled in ("true", "false")] == [True, False]
+
+
+def test_a_half_cosine_with_a_hard_stop_in_epochs(recorded):
+    file = recorded / "step5/config.json"
+    tree = json.loads(file.read_text())
+    tree["train_module"]["optim"]["lr"] = 1e-2
+    tree["train_module"]["scheduler"] = {"_CLASS_": "HalfCosWithWarmup", "warmup": 4, "warmup_min_lr": 1e-3}
+    tree["trainer"] |= {"max_duration": {"value": 12, "unit": "steps"}, "hard_stop": {"value": 2, "unit": "epochs"}}
+    file.write_text(json.dumps(tree))
+
+    config = config_of(recorded)
+    plan = Plan(config, epoch_size=4 * config.train.global_batch_size)
+    assert (plan.last_step, plan.final_step) == (8, 12)
+    # What OLMo-core 3.0's scheduler gives at these steps.
+    theirs = {1: 0.002125, 4: 0.0055, 6: 0.0037779245543570965, 11: 0.001086466238185463, 12: 0.001}
+    assert {step: plan.learning_rate(step) for step in theirs} == pytest.approx(theirs, rel=1e-12)

@@ -1,1 +1,1 @@
-"""OLMo's checkpoints. Its configs are translated in config/olmo.py."""
+"""OLMo's configs and checkpoints."""

@@ -15,10 +15,10 @@ from olmo_train.base.pieces import Piece
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config.model import ModelConfig
-from olmo_train.config.olmo import translate_model
 from olmo_train.config.schema import convert
 from olmo_train.config.yaml_text import MAX_BYTES, parse_yaml
 from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.interop.olmo.config import translate_model
 from olmo_train.interop.pickles import read_plain, reading, unpickle
 from olmo_train.storage import MissingError, fetch, locate
 

@@ -1,1 +1,1 @@
-"""OLMo-core's checkpoints. Its configs are translated in config/olmo_core/."""
+"""OLMo-core's configs and checkpoints."""

@@ -13,12 +13,12 @@ from olmo_train.checkpoint.manifest import step_folder, step_folders
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config.model import ModelConfig
-from olmo_train.config.olmo_core.model import olmo_core_name, translate_model
-from olmo_train.config.olmo_core.run import PACKS_DOCUMENTS
 from olmo_train.config.schema import convert
 from olmo_train.config.yaml_text import MAX_BYTES
 from olmo_train.data.stream import Stream
 from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.interop.olmo_core.config.model import olmo_core_name, translate_model
+from olmo_train.interop.olmo_core.config.run import PACKS_DOCUMENTS
 from olmo_train.interop.olmo_core.dcp import METADATA, DistributedCheckpoint
 from olmo_train.interop.pickles import read_plain, reading
 from olmo_train.storage import Location

@@ -9,9 +9,10 @@ from typing import Any
 
 from olmo_train.base.console import say
 from olmo_train.base.errors import require
-from olmo_train.config.foreign import NATIVE_SECTIONS, ForeignSection
+from olmo_train.config.files import NATIVE_SECTIONS
 from olmo_train.config.spans import parse_span
 from olmo_train.config.yaml_text import merge
+from olmo_train.interop.foreign import ForeignSection
 
 _LOAD_KEYS = ("load_optimizer", "load_progress", "load_data_position", "load_resize_vocab")
 _NATIVE_KEYS = (*NATIVE_SECTIONS, *_LOAD_KEYS, "plugins", "extra", "callbacks")

@@ -5,8 +5,8 @@ from typing import Any
 
 from olmo_train.base.console import warn
 from olmo_train.base.errors import require
-from olmo_train.config.olmo_core.model import BLOCK_NAMES, OUTER_NAMES, olmo_core_name
-from olmo_train.config.olmo_core.section import Section
+from olmo_train.interop.olmo_core.config.model import BLOCK_NAMES, OUTER_NAMES, olmo_core_name
+from olmo_train.interop.olmo_core.config.section import Section
 
 _SCHEDULES = {
     "CosWithWarmup": "cosine",

@@ -5,8 +5,6 @@ from typing import Any, ClassVar, Self
 from olmo_train.base.errors import UserError, require
 from olmo_train.config.schema import convert, unknown_key
 
-NATIVE_SECTIONS = ("train", "optim", "parallel", "checkpoint", "guard", "eval", "log")
-
 
 class ForeignSection:
     """Hands out a section's values with its trainer's defaults, and knows afterwards which keys nobody asked for."""

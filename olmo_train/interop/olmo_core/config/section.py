@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from olmo_train.base.errors import require
-from olmo_train.config.foreign import ForeignSection
+from olmo_train.interop.foreign import ForeignSection
 
 
 class Section(ForeignSection):

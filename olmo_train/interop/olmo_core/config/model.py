@@ -5,8 +5,8 @@ from typing import Any
 
 from olmo_train.base.errors import require
 from olmo_train.config.model import MODEL_LIMITS
-from olmo_train.config.olmo_core.section import Section
 from olmo_train.config.schema import differences
+from olmo_train.interop.olmo_core.config.section import Section
 
 OUTER_NAMES = {"embedding": "embeddings", "norm": "lm_head.norm", "head": "lm_head.w_out"}
 BLOCK_NAMES = {

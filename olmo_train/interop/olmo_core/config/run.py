@@ -4,11 +4,11 @@ from typing import Any
 
 from olmo_train.base.console import say, warn
 from olmo_train.base.errors import require
-from olmo_train.config.foreign import NATIVE_SECTIONS
-from olmo_train.config.olmo_core.model import read_model
-from olmo_train.config.olmo_core.optim import read_optim
-from olmo_train.config.olmo_core.section import Section
+from olmo_train.config.files import NATIVE_SECTIONS
 from olmo_train.config.yaml_text import MAX_BYTES, merge
+from olmo_train.interop.olmo_core.config.model import read_model
+from olmo_train.interop.olmo_core.config.optim import read_optim
+from olmo_train.interop.olmo_core.config.section import Section
 from olmo_train.storage import Location
 
 _NATIVE_KEYS = (*NATIVE_SECTIONS, "data", "run_name", "seed", "save_folder", "plugins", "extra", "callbacks")
