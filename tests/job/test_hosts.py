@@ -80,7 +80,7 @@ def test_the_hosts_have_their_own_names_and_disks_and_no_way_out(cluster):
 def test_a_compiled_run_on_s3_is_killed_and_resumes_to_the_undisturbed_bits(cluster):
     agents = train(cluster, "whole", ranks_a_host=2)
     assert [agent.wait(900) for agent in agents] == [0, 0, 0], agents[0].log
-    assert re.search(r"6 × CPU, hsdp, bf16, compiled.*sharded over 2", agents[0].log), agents[0].log
+    assert "6 × CPU, hsdp, sharded over 2, bf16, compiled" in agents[0].log, agents[0].log
     assert re.search(r"All-reduce: .* within a node.* between nodes", agents[0].log)
 
     agents = train(cluster, "parts", ranks_a_host=2)
