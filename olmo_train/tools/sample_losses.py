@@ -28,7 +28,7 @@ _BATCH_TOKENS = 8192
 
 def worst_samples_first(config: RunConfig, step: int, checkpoint: str) -> list[dict[str, Any]]:
     """Returns the step's samples, each with its place in the batch and its mean loss, which is None if not finite."""
-    world = join_world()
+    world = join_world(config.train.device)
     samples, batch, ours = world.hosts.on_first(lambda: read_step(config, step))
     batch = batch._replace(masked=np.zeros_like(batch.masked))  # A sample that was filtered out is scored too.
     tokens = batch.tokens

@@ -8,7 +8,6 @@ import torch
 import torch._inductor.compile_fx
 from torch._inductor import config
 from torch._inductor.runtime import triton_helpers
-from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
@@ -40,6 +39,9 @@ def inductor(card, binaries=None):
             name = kernel.inductor_meta["kernel_name"]
             assert binary.metadata.target.arch == architecture
             assert binary.metadata.shared <= SHARED_BYTES[architecture], f"{name} needs too much shared memory"
+            # Inductor's choices for ROCm name this option of AMD's back end, and those for CUDA do not.
+            is_tuned_for_amd = "matrix_instr_nonkdim" in kernel.fn.src
+            assert "flex_attention" not in name or "tem_" not in name or is_tuned_for_amd == (backend == "hip"), name
             binaries[name] = len(binary.kernel)
 
     target = GPUTarget(backend, architecture, warp_size)
@@ -56,9 +58,6 @@ def inductor(card, binaries=None):
         patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
         patch("torch.utils._triton.triton_hash_with_backend", lambda: str(architecture)),
     ]
-    if backend == "hip":
-        die = DeviceProperties("hip", 0, 110, architecture, 9, 65536, 2048, 1024, warp_size)
-        patches += [patch.object(DeviceProperties, "create", lambda device: die), patch("torch.version.hip", "7.0")]
     with ExitStack() as stack:
         for one in patches:
             stack.enter_context(one)

@@ -10,7 +10,7 @@ import traceback
 import weakref
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,8 +28,10 @@ from torch.utils._pytree import tree_leaves
 
 from olmo_train import RunConfig, Trainer
 from olmo_train.interop.configs import read_config
-from olmo_train.job import world
+from olmo_train.job import launch, watchdog, world
 from olmo_train.job.cards import CARDS
+from olmo_train.job.hotline import Hotline
+from olmo_train.metrics.outcome import Outcome
 from olmo_train.model import init
 from olmo_train.parallel import expert
 from olmo_train.parallel.mesh import Mesh
@@ -38,12 +40,12 @@ from olmo_train.tools.preflight import Cluster, Preflight
 from tests.cuda.compilers import inductor
 
 aten = torch.ops.aten
-# The name that torch reports, and the compute capability. The MI250X borrows the A100's choice of kernels.
+# The name that torch reports, and the compute capability. ROCm reports gfx90a as 9.0.
 DEVICES = {
     "a100-40gb": ("NVIDIA A100-SXM4-40GB", 8),
     "a100-80gb": ("NVIDIA A100-SXM4-80GB", 8),
     "h100": ("NVIDIA H100 80GB HBM3", 9),
-    "mi250x": ("AMD Instinct MI250X/MI250", 8),
+    "mi250x": ("AMD Instinct MI250X/MI250", 9),
 }
 # Where the whole tensor is, and how often a ring passes it around.
 COLLECTIVES = {
@@ -100,6 +102,7 @@ class Watcher:
         self.held = self.peak = 0
         self.sent, self.operators = Counter(), Counter()
         self._sizes = {}
+        self.host_is_real = False  # Whether the host computes, and reads each value of the device as 1.
 
     def dispatch(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -109,6 +112,8 @@ class Watcher:
             return kwargs["out"]
         if self._depth:  # Inside torch's decomposition of an operator, whose temporaries a GPU does not have.
             return self._dispatch(func, types, args, kwargs)
+        if self.host_is_real and _is_on_the_host(args, kwargs):
+            return func(*args, **kwargs)
         if self._waits_for_the_device(func, args, kwargs):
             if self.in_step and args[0].dtype == torch.int32 and args[0].shape == (self.n_experts,):
                 self.operators["a wait for the routing"] += 1
@@ -116,6 +121,8 @@ class Watcher:
                 raise HostSync(f"{func} makes the host wait for the device inside a step")
             if func is aten._local_scalar_dense.default:  # Start-up's checks of values find nothing wrong.
                 return 0.0 if args[0].is_floating_point() else 0
+        if self.host_is_real and (copy := _copy_to_the_host(func, args, kwargs)) is not None:
+            return copy
         self._depth += 1
         try:
             result = self._dispatch(func, types, args, kwargs)
@@ -206,8 +213,29 @@ class Watcher:
             raise HostSync("the host waits for a stream or an event inside a step")
 
 
+def _is_on_the_host(args, kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    devices = {torch.device(kwargs.get("device") or "cpu").type, *(tensor.device.type for tensor in tensors)}
+    return devices == {"cpu"} and all(type(tensor) is torch.Tensor for tensor in tensors)
+
+
+def _copy_to_the_host(func, args, kwargs):
+    """Returns a real tensor if the operator copies from the device to the host."""
+    if func is aten._to_copy.default and args[0].is_cuda and kwargs.get("device") == torch.device("cpu"):
+        return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+    if func is aten.copy_.default and type(args[0]) is torch.Tensor and args[1].is_cuda:
+        return args[0].fill_(1)
+    return None
+
+
 def _is_group(argument):
     return isinstance(argument, torch.ScriptObject) and "ProcessGroup" in argument._type().qualified_name()
+
+
+def _read_outcome(outcome):
+    numbers = {name: [1.0] * size for name, size in outcome.sizes.items()}
+    assert outcome.values.is_cpu and len(outcome.values) == sum(outcome.sizes.values())
+    return numbers | {name: [0.0] * len(numbers[name]) for name in ("skipped", "stop", "save")}
 
 
 def _pin_memory(tensor):
@@ -223,23 +251,44 @@ def config_tree(model, card, overrides, folder):
     return read_config(f"{folder}/run.yaml", [*data, *overrides])
 
 
-def _trace(model, card, ranks, overrides, meddle, binaries, rank=0):
+class _EchoingJob(launch.Job):
+    """All the other ranks say what this one says."""
+
+    def exchange(self, topic, value):
+        return [value] * self.size
+
+
+@contextmanager
+def as_one_rank_of(ranks, card, rank=0, binaries=None):
+    """Yields a `Watcher`, and a folder."""
     insert_card(card)
-    os.environ |= {"LOCAL_WORLD_SIZE": "8", "NCCL_NVLS_ENABLE": "0"}
+    os.environ |= {"LOCAL_WORLD_SIZE": str(min(8, ranks)), "NCCL_NVLS_ENABLE": "0"}
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    members = [launch.Member(f"node{n // 8}", str(n // 8), "", 0, 0) for n in range(ranks)]
     watcher = Watcher()
-    with (
-        TemporaryDirectory() as folder,
+    patches = [
+        patch.object(launch, "_job", _EchoingJob(dist.HashStore(), rank, members)),
+        patch.object(watchdog, "_hotline_for", lambda job: Hotline(replace(job, members=members[:1]))),
         patch.object(world, "new_host_group", lambda timeout: None),
         patch.object(world.Hosts, "on_first", lambda hosts, action: action()),
+        patch.object(dist.ProcessGroup, "set_timeout", lambda group, timeout: None),  # The fake back end has none.
         patch.object(init, "BLOCK_ROWS", 1 << 20),
         patch.object(init, "draw_block", lambda *_: np.zeros((1 << 20, 1), np.float32)),
         patch.object(Mesh, "__init__", unset_fake_temporarily()(Mesh.__init__)),
         patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)),
         patch.object(expert, "_read_counts", watcher.even_counts),
         patch.object(torch.Tensor, "pin_memory", _pin_memory),
+        patch.object(Outcome, "read", _read_outcome),
         inductor(card, binaries),
-    ):
+    ]
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        for one in patches:
+            stack.enter_context(one)
+        yield watcher, folder
+
+
+def _trace(model, card, ranks, overrides, meddle, binaries, rank=0):
+    with as_one_rank_of(ranks, card, rank, binaries) as (watcher, folder):
         tree = config_tree(model, card, overrides, folder)
         config, checked = RunConfig.from_dict(tree), Preflight(tree, Cluster(card, ranks), offline=True).facts
         with watcher.watching():
@@ -269,11 +318,13 @@ def _with_plain_errors(function, *arguments):
         raise RuntimeError(traceback.format_exc()) from None
 
 
-def in_new_process(function, *arguments):
-    """Forked, so that torch is loaded once. This process never touches CUDA."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+def in_new_process(card, function, *arguments):
+    """Forked, so that torch is loaded once for each maker. This process never touches CUDA."""
+    multiprocessing.set_forkserver_preload(["tests.cuda.as_rocm"])
+    context = multiprocessing.get_context("forkserver" if card == "mi250x" else "fork")
+    with ProcessPoolExecutor(1, context) as process:
         return process.submit(_with_plain_errors, function, *arguments).result()
 
 
 def trace(model, card, ranks, *overrides, meddle=None, with_kernels=False, rank=0):
-    return in_new_process(_trace, model, card, ranks, overrides, meddle, {} if with_kernels else None, rank)
+    return in_new_process(card, _trace, model, card, ranks, overrides, meddle, {} if with_kernels else None, rank)

@@ -196,7 +196,7 @@ def settings_when_nccl_starts(config):
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_determinism_and_the_allocator_are_set_before_nccl_starts(lab, deterministic):
     config = lab.config(f"train.deterministic={deterministic}")
-    backend, is_deterministic, environment, allocator = in_new_process(settings_when_nccl_starts, config)
+    backend, is_deterministic, environment, allocator = in_new_process("h100", settings_when_nccl_starts, config)
     assert (backend, is_deterministic, allocator) == ("nccl", deterministic, "expandable_segments:True")
     assert (environment.get("NCCL_NVLS_ENABLE") == "0") == deterministic
 
