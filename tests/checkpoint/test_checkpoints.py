@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -131,6 +132,27 @@ def test_a_save_is_tried_again(lab, monkeypatch, quick_retries):
     assert saved_steps(lab.train("run").folder) == [12, 8, 4]
 
 
+def test_the_last_save_outlasts_half_a_minute_of_trouble(lab, monkeypatch):
+    """The clock is the sum of the writer's pauses, of which one that is cut short counts for nothing."""
+    pauses = []
+    monkeypatch.setattr("olmo_train.checkpoint.writer.time", SimpleNamespace(sleep=pauses.append))
+    full_disk(monkeypatch, lambda path: "step12/" in path and sum(pauses) < 30)
+    assert saved_steps(lab.train("run").folder)[0] == 12 and sum(pauses) >= 30
+
+
+def test_a_file_that_an_evicted_job_left_in_the_way_costs_one_attempt(lab, monkeypatch, quick_retries, cli):
+    write_new = LocalLocation.write_new
+    late = iter([b"an older job's"])
+
+    def write_after_the_other(self, data):
+        if self.url.endswith("step8/manifest.json") and (theirs := next(late, None)):
+            write_new(self, theirs)
+        return write_new(self, data)
+
+    monkeypatch.setattr(LocalLocation, "write_new", write_after_the_other)
+    assert cli("verify", lab.train("run"), "--all").out.count("intact") == 3
+
+
 def test_a_failed_final_save_exits_non_zero_and_keeps_the_last_good_one(lab, monkeypatch, quick_retries, cli):
     full_disk(monkeypatch, lambda path: "step12/" in path)
     assert "No space left" in cli("train", *lab.arguments("run", "checkpoint.keep=1"), code=2).err
@@ -173,6 +195,7 @@ def test_a_damaged_step_is_not_counted_among_the_kept(lab):
 def test_retention_clears_partial_saves_and_touches_nothing_else(lab):
     theirs = ["notes.txt", "step4/notes.txt", "step5/config.yaml", "step04/model-00000.safetensors", "step4-hf/a"]
     partial = ["step6/model-00000.safetensors", "step7/optim-00003.safetensors.unfinished"]
+    partial += [f"step9/model-00000.safetensors.{'0a' * 16}.unfinished"]
     for name in theirs + partial:
         (lab.folder / "run" / name).parent.mkdir(parents=True, exist_ok=True)
         (lab.folder / "run" / name).write_text("text")

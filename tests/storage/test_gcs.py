@@ -115,3 +115,16 @@ def test_a_question_mark_is_a_wildcard_and_keys_are_refused():
     assert redact("gs://bucket/a?X-Goog-Signature=hunter2") == "gs://bucket/a"
     with pytest.raises(UserError, match=r"^gs://bucket/a: keys come from"):
         locate("gs://key:hunter2@bucket/a")
+
+
+def test_soft_delete_is_named_before_the_run_with_the_command_that_ends_it(lab, gcs, cli):
+    arguments = lab.arguments(f"{gcs.url}/run", "train.duration=1")
+    assert "soft delete" not in cli("check", *arguments).out
+
+    gcs.settings = {"softDeletePolicy": {"retentionDurationSeconds": "604800"}}
+    for said in (cli("check", *arguments), cli("train", *arguments)):
+        text = said.out + said.err
+        assert "for 7 days" in text and "gcloud storage buckets update gs://bucket --clear-soft-delete" in text
+
+    gcs.proxy.rule = lambda method, path: 403  # A job may write objects, and not be allowed to see the settings.
+    assert locate(f"{gcs.url}/run").deletion_warning() is None

@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -77,6 +78,41 @@ def test_lost_steps_and_a_rollback_leave_each_step_once_in_the_history(lab, s3):
     run = lab.train(f"{s3.url}/run", "train.stop_at=5")
     s3.client.delete_object(Bucket=s3.bucket, Key="run/step5/manifest.json")
     assert_identical(lab.train(str(run), meddle=nan_in(9, 10, 11)), lab.train("local", meddle=nan_in(9, 10, 11)))
+
+
+def test_a_store_that_cannot_copy_parts_keeps_a_long_history(lab, s3, capfd):
+    run = lab.train(f"{s3.url}/run", "train.stop_at=4")
+    file = run.folder / "metrics.jsonl"
+    file.write(b'{"step": 0, "x": "%s"}\n' % (b"x" * (6 << 20)) + file.read())
+
+    refused = []
+    s3.proxy.rule = lambda method, path: refused.append(path) or (400, "NotImplemented") if "partN" in path else None
+    lab.train(str(run))
+    assert refused and run.steps == [4, 8, 12] and run.column("step") == list(range(13))
+    assert "warning" not in capfd.readouterr().err and not s3.is_uploading("run/metrics.jsonl")
+
+
+@pytest.mark.parametrize("trouble", ["denied", "stalled"])
+def test_metrics_that_cannot_be_written_block_no_checkpoint_and_are_not_lost(lab, s3, monkeypatch, trouble):
+    monkeypatch.setattr("olmo_train.metrics.history._PERSIST_SECONDS", 0.2)
+    monkeypatch.setattr("olmo_train.metrics.history._CLOSE_SECONDS", 0.2)
+    run = lab.train(f"{s3.url}/run", "train.stop_at=2")
+    has_ended = threading.Event()
+
+    def rule(method, path):
+        if method == "PUT" and path.endswith("/metrics.jsonl"):
+            has_ended.wait(120 if trouble == "stalled" else 0)
+            return 403
+        return None
+
+    s3.proxy.rule = rule
+    for stop in (5, 9):
+        lab.train(str(run), f"train.stop_at={stop}")
+    has_ended.set()
+    assert run.steps == [5, 8, 9] and run.column("step") == [1, 2]
+
+    s3.proxy.rule = lambda method, path: None
+    assert_identical(lab.train(str(run)), lab.train("local"))
 
 
 def test_a_short_soak(s3, s3_server):

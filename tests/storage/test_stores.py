@@ -64,7 +64,9 @@ def test_one_of_many_racing_writers_creates_a_local_file(tmp_path, monkeypatch, 
     assert sum(won) == 1 and [file.read_bytes() for file in tmp_path.iterdir()] == [bytes([won.index(True)])]
 
 
-@pytest.mark.parametrize("fault", ["lose reply", (409, "ConditionalRequestConflict"), (501, "NotImplemented")])
+@pytest.mark.parametrize(
+    "fault", ["lose reply", (409, "ConditionalRequestConflict"), (501, "NotImplemented"), (400, "NotImplemented")]
+)
 def test_a_conditional_write_knows_whether_it_won(s3, quick_retries, fault):
     file = locate(f"{s3.url}/lease")
     for wins in (True, False):
@@ -72,6 +74,19 @@ def test_a_conditional_write_knows_whether_it_won(s3, quick_retries, fault):
         assert file.write_new(b"the same bytes") == wins
     s3.proxy.rule = in_turn(None)
     assert file.read() == b"the same bytes"
+
+
+@pytest.mark.parametrize("fault", [None, "lose reply", (400, "NotImplemented")])
+def test_a_new_file_in_parts_never_replaces_one(s3, monkeypatch, quick_retries, fault):
+    monkeypatch.setattr(s3_module, "PART_BYTES", 5 << 20)
+    file = locate(f"{s3.url}/large")
+    for wins, repeats in [(True, 60), (False, 61)]:
+        fates = iter([fault])
+        s3.proxy.rule = lambda method, path, fates=fates: (
+            next(fates, None) if method == "POST" and "uploadId" in path else None
+        )
+        assert file.write_new(memoryview(CONTENT * repeats)) == wins
+    assert file.read() == CONTENT * 60 and not s3.is_uploading("large")
 
 
 def test_writing_from_an_offset_keeps_the_bytes_before_it(folder):

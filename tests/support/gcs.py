@@ -32,6 +32,7 @@ class FakeGcs:
 
     def __init__(self, serve):
         self.objects, self._uploads, self._generations = {}, [], itertools.count(1)
+        self.settings = {}  # of the bucket
         self._lock = threading.Lock()
         self.proxy = serve(self._respond)
 
@@ -42,7 +43,7 @@ class FakeGcs:
             return refusal(404, "The specified bucket does not exist.")
         with self._lock:
             if key is None:
-                return reply({"name": bucket})
+                return reply({"name": bucket} | self.settings)
             if request.path.startswith("/upload"):
                 return self._upload(request, body)
             if request.method == "POST":
