@@ -1,25 +1,42 @@
 """Draws sequences of what users and machines do to a run, and checks the folder against a model of it after each."""
 
+import math
+import os
 import random
+import signal
 import threading
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import pytest
 import safetensors.torch
 import torch
 
 from olmo_train import Trainer, UserError
+from olmo_train.base.pieces import local
 from olmo_train.checkpoint.manifest import read_manifest, saved_steps, step_folder
 from olmo_train.checkpoint.reader import Checkpoint
+from olmo_train.metrics.history import History
 from olmo_train.storage import LocalLocation, StorageError
 from olmo_train.train.start.changes import read_changes
-from tests.support.lab import contents
+from tests.support.lab import contents, write_tokens
 from tests.support.meddling import after_step
 
-DECAY, EVERY = 3, 2
-FIXED = (f"optim.schedule={{name: wsd, decay: {DECAY}}}", f"checkpoint.every={EVERY}", "train.global_batch_size=2")
-OPERATIONS = "train kill change_a_key extend branch change_retention export start_a_second_job fail_a_write".split()  # noqa: SIM905
+DECAY, EVERY, EVAL_EVERY = 3, 4, 3
+FIXED = (
+    f"optim.schedule={{name: wsd, decay: {DECAY}}}",
+    f"checkpoint.every={EVERY}",
+    f"eval.every={EVAL_EVERY}",
+    "train.global_batch_size=2",
+    "guard={max_bad_steps: 1, max_rollbacks: 99}",
+)
+OPERATIONS = [
+    *("train", "finish", "extend", "change_a_key", "change_retention", "branch", "forget_load_path", "export"),
+    *("kill", "roll_back", "raise_an_error", "cut_off_an_evaluation"),
+    *("fail_a_write", "fail_the_last_save_for_a_while", "fail_the_metrics"),
+    *("start_a_second_job", "start_another_run", "train_into_a_step"),
+]
 
 
 @dataclass
@@ -31,15 +48,27 @@ class Expected:
     origin: int = 0
     step: int = 0
     promised: set = field(default_factory=set)
+    finished_at: int = 0
     saved_keys: dict | None = None  # the config of its newest checkpoint
     changes: list = field(default_factory=list)
+    weights: dict = field(default_factory=dict)  # by step, a sum of what it left when it was last trained
+    logged: int | None = None  # the last step that must be in metrics.jsonl, if that is not `step`
+
+
+def sum_of_weights(trainer):
+    return sum(float(local(parameter).detach().double().sum()) for parameter in trainer.model.parameters())
 
 
 class Machine:
     def __init__(self, lab, cli, chance):
-        self.lab, self.cli, self.chance = lab, cli, chance
+        self.lab = lab
+        self.cli = cli
+        self.chance = chance
+        write_tokens(lab.folder / "held.npy", 32, seed=7)
         keys = {"train.duration": 9, "optim.lr": 0.01, "model.dropout": 0.0, "model.n_layers": 1}
-        self.runs = [Expected("run", keys | {"checkpoint.keep": 2, "checkpoint.permanent_every": 3})]
+        keys |= {"checkpoint.keep": 2, "checkpoint.permanent_every": 3, "eval.sets.held.paths": lab.folder / "held.npy"}
+        self.runs = [Expected("run", keys)]
+        self.trained = []  # the steps of the last job, in the order in which it queued them
 
     @property
     def run(self):
@@ -53,7 +82,22 @@ class Machine:
         return [*FIXED, *(f"{key}={value}" for key, value in self.run.keys.items()), f"train.stop_at={stop}"]
 
     def job(self, stop):
-        return Trainer(self.lab.config(*self.overrides(stop), name=self.run.name))
+        """Returns a trainer which checks that each step begins with the weights that the one before it left."""
+        trainer = Trainer(self.lab.config(*self.overrides(stop), name=self.run.name))
+        train_step = trainer.train_step
+        weights = self.run.weights
+        self.trained = []
+
+        def checked_step(requests):
+            step = trainer.progress.step
+            assert weights.setdefault(step, sum_of_weights(trainer)) == sum_of_weights(trainer)
+            outcome = train_step(requests)
+            weights[step + 1] = sum_of_weights(trainer)
+            self.trained.append(step + 1)
+            return outcome
+
+        trainer.train_step = checked_step
+        return trainer
 
     def next_stop(self, at_least=1):
         if self.run.step + at_least > self.run.keys["train.duration"]:
@@ -62,22 +106,93 @@ class Machine:
 
     def unsaved_changes(self):
         run = self.run
-        keys = ("model.dropout", "train.duration", "optim.lr")
-        return [(run.step, key) for key in keys if run.saved_keys and run.saved_keys[key] != run.keys[key]]
+        keys = ("model.dropout", "train.duration", "optim.lr", "optim.schedule.length")
+        return [(run.step, key) for key in keys if run.saved_keys and run.saved_keys.get(key) != run.keys.get(key)]
 
     def reached(self, step, failed=()):
         """Notes that a job with the current keys has saved `step`, and every step due before it but the `failed`."""
         run = self.run
-        if step > run.step:
-            every, decay_step = run.keys["checkpoint.permanent_every"], run.keys["train.duration"] - DECAY
-            due = {s for s in range(run.step + 1, step + 1) if s == decay_step or (every != "null" and s % every == 0)}
-            run.promised |= due - set(failed)
-            run.changes += self.unsaved_changes()
-            run.step, run.saved_keys = step, dict(run.keys)
+        if step <= run.step:
+            return
+
+        every = run.keys["checkpoint.permanent_every"]
+        duration = run.keys["train.duration"]
+        new = set(range(run.step + 1, step + 1)) - set(failed)
+        run.promised |= {s for s in new if s in (duration - DECAY, duration) or (every != "null" and s % every == 0)}
+        run.finished_at = step if step == duration else run.finished_at
+        run.changes += self.unsaved_changes()
+        run.step = step
+        run.saved_keys = dict(run.keys)
+        run.logged = None
 
     def train(self):
         self.job(stop := self.next_stop()).fit()
         self.reached(stop)
+
+    def finish(self):
+        self.next_stop()
+        self.job("null").fit()
+        self.reached(self.run.keys["train.duration"])
+
+    def roll_back(self):
+        run = self.run
+        stop = self.next_stop()
+        bad = [self.chance.randint(run.step + 1, stop)]
+        job = self.job(stop)
+        accumulate = job._step.runner.run
+
+        def spoil_once(*arguments, **options):
+            losses = accumulate(*arguments, **options)
+            if job.progress.step in bad:
+                bad.clear()
+                local(next(job.model.parameters()).grad).mul_(math.nan)
+            return losses
+
+        job._step.runner.run = spoil_once
+        job.fit()
+        restored = next(step - 1 for before, step in pairwise(self.trained) if step <= before)
+        assert max(run.origin, run.finished_at) <= restored <= job.progress.rollbacks[-1].to_step
+
+        if restored < run.step:
+            run.changes = [(min(step, restored), key) for step, key in run.changes + self.unsaved_changes()]
+            run.promised = {step for step in run.promised if step <= restored}
+            run.step = restored
+            run.saved_keys = dict(run.keys)
+        self.reached(stop)
+
+    def raise_an_error(self):
+        """The loader fails, or something just before a step's update."""
+        stop = self.next_stop(at_least=2)
+        job = self.job(stop)
+        last_whole = self.chance.randint(self.run.step + 1, stop - 1)
+
+        def fail_next_step(_):
+            if self.chance.random() < 0.5:
+                job._step._before_update = lambda: 1 / 0
+            else:
+                job._batches = iter(lambda: 1 / 0, None)
+
+        with pytest.raises(ZeroDivisionError), after_step(last_whole, fail_next_step, job):
+            job.fit()
+        self.reached(last_whole)
+
+    def cut_off_an_evaluation(self):
+        stop = self.next_stop()
+        step = min(stop, self.run.step + EVAL_EVERY - self.run.step % EVAL_EVERY)
+        job = self.job(stop)
+        by_signal = self.chance.random() < 0.5
+        score = job._scorer.token_losses
+
+        def interrupt(batch):
+            if job.progress.step == step:
+                os.kill(os.getpid(), signal.SIGTERM) if by_signal else 1 / 0
+            return score(batch)
+
+        job._scorer.token_losses = interrupt
+        with nullcontext() if by_signal else pytest.raises(ZeroDivisionError):
+            job.fit()
+        self.reached(step)
+        self.run.logged = step - 1
 
     def kill(self):
         """From one write or delete on, none happens, which is all that SIGKILL leaves."""
@@ -94,6 +209,8 @@ class Machine:
         with patched(change, "write", "write_new", "delete"), suppress(SystemExit):
             job.fit()
         self.reached(max(committed))
+        if self.run.saved_keys and read_manifest(step_folder(self.folder, self.run.step)).unlogged:
+            self.run.logged = min(self.run.step - 1, self.run.logged or math.inf)
 
     def fail_a_write(self):
         stop = self.next_stop()
@@ -108,6 +225,50 @@ class Machine:
             self.job(stop).fit()
         assert not (self.folder / f"step{step}").children()
         self.reached(stop if step < stop else max([self.run.step, *saved_steps(self.folder)]), failed=[step])
+
+    def fail_the_last_save_for_a_while(self):
+        stop = self.next_stop()
+        failures = iter(range(5))
+
+        def write(original, location, data):
+            if f"/step{stop}/" in location.url and next(failures, None) is not None:
+                raise StorageError("the disk is full")
+            return original(location, data)
+
+        with patched(write, "write_new"):
+            self.job(stop).fit()
+        self.reached(stop)
+
+    def fail_the_metrics(self):
+        def refuse(*_):
+            raise StorageError("the quota is used up")
+
+        logged = self.run.step if self.run.logged is None else self.run.logged
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(History, "_write", refuse)
+            self.train()
+        self.run.logged = logged
+
+    def start_another_run(self):
+        """It meets a running job, which may not have saved yet."""
+        stop = self.next_stop()
+        job = self.job(stop)
+
+        def start(_):
+            job._checkpoints.writer.wait()
+            config = self.lab.config(*self.overrides(stop), "seed=1", name=self.run.name)
+            with pytest.raises(UserError, match="seed was"):
+                Trainer(config).fit()
+
+        with after_step(self.run.step + 1, start, job):
+            job.fit()
+        self.reached(stop)
+
+    def train_into_a_step(self):
+        if self.run.saved_keys:
+            before = contents(self.folder)
+            self.cli("train", *self.lab.arguments(f"{self.run.name}/step{self.run.step}"), code=2)
+            assert contents(self.folder) == before
 
     def start_a_second_job(self):
         stop, left = self.next_stop(at_least=2), []
@@ -134,7 +295,12 @@ class Machine:
             assert all(f"{key} was" in error for _, key in self.unsaved_changes())
 
     def extend(self):
-        self.run.keys["train.duration"] += self.chance.randint(2, 6)
+        keys = self.run.keys
+        keys["train.duration"] += self.chance.randint(2, 6)
+        keys["optim.schedule.length"] = keys["train.duration"]
+
+    def forget_load_path(self):
+        self.run.keys.pop("load_path", None)
 
     def change_retention(self):
         self.run.keys["checkpoint.keep"] = self.chance.choice([1, 1, 3, "null"])
@@ -144,9 +310,13 @@ class Machine:
         if self.run.promised:
             step = self.chance.choice(sorted(self.run.promised))
             keys = self.run.keys | {"load_path": step_folder(self.folder, step)}
-            self.runs.append(Expected(f"branch{len(self.runs)}", keys, origin=step, step=step))
+            weights = {step: self.run.weights[step]}
+            self.runs.append(Expected(f"branch{len(self.runs)}", keys, origin=step, step=step, weights=weights))
             self.extend()
             self.train()
+            if self.chance.random() < 0.5:
+                self.forget_load_path()
+                self.roll_back()
 
     def export(self):
         if self.run.saved_keys:
@@ -162,11 +332,17 @@ class Machine:
             assert steps[0] == run.step and run.promised <= set(steps)
             for folder in (step_folder(stored.folder, step) for step in steps):
                 assert not Checkpoint(folder, read_manifest(folder)).damage()
-            logged = stored.column("step")  # It may go beyond the checkpoint, with work that was lost.
-            assert logged == list(range(run.origin + 1, max(run.step, logged[-1]) + 1))
+            self.check_metrics(run, stored)
             recorded = [(change.step, change.key) for change in read_changes(stored.folder) if change.step < run.step]
-            assert recorded == run.changes
+            assert sorted(recorded) == sorted(run.changes)
         assert self.job("null").progress.step == self.run.step
+
+    def check_metrics(self, run, stored):
+        """The rows may go beyond the checkpoint, with work that was lost."""
+        rows = stored.rows if (stored.folder / "metrics.jsonl").exists() else []
+        last = max([run.step if run.logged is None else run.logged, *(row["step"] for row in rows)])
+        assert [row["step"] for row in rows] == list(range(run.origin + 1, last + 1))
+        assert all("eval/held/CrossEntropyLoss" in row for row in rows if row["step"] % EVAL_EVERY == 0)
 
 
 @contextmanager
@@ -179,10 +355,11 @@ def patched(wrapper, *methods):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # a kill, in a thread
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPERATION_SEEDS", 3))))
 def test_no_sequence_of_operations_loses_a_promised_checkpoint_or_a_logged_step(lab, cli, quick_retries, seed):
     chance = random.Random(seed)
-    machine, operations = Machine(lab, cli, chance), OPERATIONS * 2 + ["train", "kill"] * 3
+    machine = Machine(lab, cli, chance)
+    operations = OPERATIONS + chance.choices(OPERATIONS, k=6) + ["kill", "roll_back"] * 2
     chance.shuffle(operations)
     for done, operation in enumerate(operations, 1):
         try:
