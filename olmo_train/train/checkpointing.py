@@ -62,15 +62,6 @@ class Checkpointing:
         files = {CONFIG_FILE: self._config.to_yaml().encode()}
         if start.tokenizer:
             files[TOKENIZER_FILE] = start.tokenizer.text.encode()
-        self.writer = BackgroundWriter(
-            lease,
-            self._world.background,
-            lambda: {"model": model_pieces(self._step.model), "optim": self._step.optimizer.pieces()},
-            small_files=lambda: files | self._persist_metrics(),
-            may_be_infinite=set(saved_buffers(self._step.model)),
-            on_failure=partial(self._monitor.alert, "Save failed"),
-            on_giving_up=self._retention.after_failed_save,
-        )
 
         def open_folder() -> None:
             self._retention.open(self.saved_step, start.damaged_steps)
@@ -80,6 +71,16 @@ class Checkpointing:
                 warn(warning)
 
         self._world.hosts.on_first(open_folder)
+
+        self.writer = BackgroundWriter(
+            lease,
+            self._world.background,
+            lambda: {"model": model_pieces(self._step.model), "optim": self._step.optimizer.pieces()},
+            small_files=lambda: files | self._persist_metrics(),
+            may_be_infinite=set(saved_buffers(self._step.model)),
+            on_failure=partial(self._monitor.alert, "Save failed"),
+            on_giving_up=self._retention.after_failed_save,
+        )
 
     def _last_finish(self) -> int:
         """Return the last step at which the run was complete, or 0."""

@@ -1,11 +1,12 @@
 """Neither an error nor a signal loses finished steps, and the next job logs what they cut off."""
 
 import json
+import math
 import os
 import signal
 import time
 from contextlib import contextmanager, suppress
-from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from olmo_train.checkpoint.manifest import read_manifest, saved_steps
 from olmo_train.job.signals import REQUEUE_VARIABLE
 from olmo_train.train import peers
 from tests.support.lab import assert_same_state, write_tokens
+from tests.support.layouts import LAYOUTS
 from tests.support.meddling import nan_in
 from tests.support.ranks import Ranks, kill_tree, on_ranks
 
@@ -40,6 +42,17 @@ class Tally(Callback):
     def on_log(self, trainer, row):
         self.count(trainer, "on_log")
         row.update(self.state)
+
+
+@register("mlp", "counts_its_calls")
+class CountsItsCalls(torch.nn.Linear):
+    def __init__(self, config, layer):
+        super().__init__(config.d_model, config.d_model)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
 
 
 def options(lab):
@@ -114,6 +127,16 @@ def test_an_error_on_one_rank_saves_the_last_whole_step_and_the_resume_equals_an
         assert_same_run(lab.train(f"run{number}", *options(lab), ranks=ranks), whole)
 
 
+@pytest.mark.ci_only
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS[:3])
+def test_every_kind_of_parallelism_saves_after_an_error(lab, ranks, layout):
+    settings = (*options(lab), *layout, "model.n_layers=2", "optim.groups=[{match: '*.0.mlp.*', frozen: true}]")
+    for place, step in [("before_update", 3), ("loader", 6), ("evaluator", 6)]:
+        on_ranks(ranks, fit_with_a_fault, lab.config(*settings), place, step)
+    assert saved_steps(lab.run("run").folder) == [6, 5, 4]
+    assert_same_run(*(lab.train(name, *settings, ranks=ranks) for name in ("run", "whole")))
+
+
 @contextmanager
 def untouched(trainer):
     """Naming it makes the ranks import this file, and with it the callback."""
@@ -129,6 +152,12 @@ def test_an_error_inside_a_pass_saves_the_weights_and_not_their_rounded_copies(l
     assert lab.run("run").steps == [4, 6] and lab.run("run").column("step") == [1, 3, 6]
     with pytest.raises(UserError, match="build a new Trainer"):
         trainer.fit()
+    assert_same_run(lab.train("run", *settings), lab.train("whole", *settings))
+
+
+def test_an_error_takes_back_what_its_step_did_to_a_plugins_buffer(lab):
+    settings = (*options(lab), "model.mlp=counts_its_calls")
+    fit_with_a_fault(lab.config(*settings), "before_update", 3)
     assert_same_run(lab.train("run", *settings), lab.train("whole", *settings))
 
 
@@ -183,15 +212,19 @@ def test_a_signal_does_not_wait_for_an_evaluation(lab, monkeypatch, ranks, step)
     assert_same_run(lab.train("run", *options(lab), ranks=ranks), lab.train("whole", *options(lab), ranks=ranks))
 
 
-def test_a_run_whose_evaluations_outlast_its_time_limit_still_ends(lab):
-    trainer = Trainer(lab.config(*options(lab)))
-    for _ in range(8):
-        with pytest.MonkeyPatch.context() as patch:
-            trainer.config.train.time_limit_minutes = 10
-            in_evaluation(trainer.progress.step + 2, partial(patch.setattr, time, "time", lambda: 1e12), trainer)
-            trainer.fit()
-    assert lab.run("run").rows[-1]["run/restarts"] >= 2
-    assert_same_run(lab.run("run"), lab.train("whole", *options(lab)))
+def test_a_run_whose_evaluations_outlast_its_time_limit_still_ends(lab, monkeypatch):
+    clock = SimpleNamespace(time=time.time, monotonic=time.monotonic)
+    monkeypatch.setattr("olmo_train.train.agenda.time", clock)
+    last_rows = []
+    for step in (2, 2, 6, 6):
+        clock.time = time.time
+        trainer = Trainer(lab.config(*options(lab), "train.time_limit_minutes=60"))
+        in_evaluation(step, lambda: setattr(clock, "time", lambda: math.inf), trainer)
+        last_rows.append(trainer.fit()["step"])
+
+    clock.time = time.time
+    assert last_rows == [1, 3, 5, 7]
+    assert_same_run(lab.train("run", *options(lab)), lab.train("whole", *options(lab)))
 
 
 def test_the_checkpoint_is_there_before_its_evaluation_ends_and_a_kill_then_loses_no_row(lab):

@@ -4,14 +4,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from olmo_train.base.errors import UserError, require
+from olmo_train.base.errors import UserError, redact, require
 from olmo_train.checkpoint.lease import has_holder
 from olmo_train.checkpoint.manifest import CONFIG_FILE, step_of_folder
 from olmo_train.checkpoint.run_folder import read_run_config
 from olmo_train.config import RunConfig
-from olmo_train.config.model import ModelConfig
+from olmo_train.config.files import parse_saved_config
 from olmo_train.config.schema import convert, differences
-from olmo_train.config.yaml_text import parse_yaml
 from olmo_train.metrics.history import METRICS_FILE
 from olmo_train.storage import DeniedError, LocalLocation, Location, MissingError, locate
 
@@ -51,26 +50,25 @@ def _refuse_another_run(run: Location, config: RunConfig) -> None:
         return
 
     try:
-        theirs = _identity(parse_yaml(text, str(run / CONFIG_FILE)))
-    except (UserError, KeyError, TypeError):  # It was edited by hand, and no longer says which run this is.
+        theirs = convert(RunConfig, parse_saved_config(text, str(run / CONFIG_FILE)))
+    except UserError:  # It was edited by hand, and no longer says which run this is.
         return
-    ours = _identity(parse_yaml(config.to_yaml(), CONFIG_FILE))
 
-    changes = "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in differences(theirs, ours).items())
+    changes = differences(_identity(theirs), _identity(config))
+    listed = "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in changes.items())
     require(
         not changes,
-        f"{run} holds another run, which has not saved yet: {changes}. Use another save_folder, or delete this one "
+        f"{run} holds another run, which has not saved yet: {listed}. Use another save_folder, or delete this one "
         "if that run has ended",
     )
 
 
-def _identity(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys of a saved config that tell one run from another."""
-    model: ModelConfig = convert(ModelConfig, saved["model"])
+def _identity(config: RunConfig) -> dict[str, Any]:
+    """Return the keys that tell one run from another."""
     return {
-        "seed": saved["seed"],
-        "load_path": saved["load_path"],
-        "model": model.architecture() | model.context_settings(),
-        "optim.name": saved["optim"]["name"],
-        "data.seq_len": saved["data"]["seq_len"],
+        "seed": config.seed,
+        "load_path": config.load_path and redact(config.load_path),
+        "model": config.model.architecture() | config.model.context_settings(),
+        "optim.name": config.optim.name,
+        "data.seq_len": config.data.seq_len,
     }
