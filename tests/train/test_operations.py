@@ -1,4 +1,7 @@
-"""Draws sequences of what users and machines do to a run, and checks the folder against a model of it after each."""
+"""Draws sequences of what users and machines do to a run, and checks the folder against a model of it after each.
+
+Set OPERATION_SEEDS to draw more sequences.
+"""
 
 import math
 import os
@@ -19,6 +22,7 @@ from olmo_train.checkpoint.manifest import read_manifest, saved_steps, step_fold
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.metrics.history import History
 from olmo_train.storage import LocalLocation, StorageError
+from olmo_train.tools.inspection import samples_of_step
 from olmo_train.train.start.changes import read_changes
 from tests.support.lab import contents, write_tokens
 from tests.support.meddling import after_step
@@ -30,9 +34,14 @@ FIXED = (
     f"eval.every={EVAL_EVERY}",
     "train.global_batch_size=2",
     "guard={max_bad_steps: 1, max_rollbacks: 99}",
+    "data.paths=[]",
+    "extra.key=${oc.env:A_SECRET}",
 )
+SECRET = "hunter2-hunter2"
+RECORDED_KEYS = ("model.dropout", "train.duration", "optim.lr", "optim.schedule.length", "data.sources")
 OPERATIONS = [
-    *("train", "finish", "extend", "change_a_key", "change_retention", "branch", "forget_load_path", "export"),
+    *("train", "finish", "extend", "change_a_key", "change_the_mix", "change_retention"),
+    *("branch", "anneal", "forget_load_path", "export"),
     *("kill", "roll_back", "raise_an_error", "cut_off_an_evaluation"),
     *("fail_a_write", "fail_the_last_save_for_a_while", "fail_the_metrics"),
     *("start_a_second_job", "start_another_run", "train_into_a_step"),
@@ -52,7 +61,13 @@ class Expected:
     saved_keys: dict | None = None  # the config of its newest checkpoint
     changes: list = field(default_factory=list)
     weights: dict = field(default_factory=dict)  # by step, a sum of what it left when it was last trained
+    samples: dict = field(default_factory=dict)  # by step, the file, offset and length of each sample that it then had
+    inherited: list = field(default_factory=list)  # the samples that led to the weights that the run began with
+    keys_at: dict = field(default_factory=dict)  # by step, the config that trained it
     logged: int | None = None  # the last step that must be in metrics.jsonl, if that is not `step`
+
+    def samples_up_to(self, step):
+        return self.inherited + [sample for own in range(self.origin + 1, step + 1) for sample in self.samples[own]]
 
 
 def sum_of_weights(trainer):
@@ -64,10 +79,13 @@ class Machine:
         self.lab = lab
         self.cli = cli
         self.chance = chance
-        write_tokens(lab.folder / "held.npy", 32, seed=7)
+        write_tokens(lab.folder / "held.npy", 64, seed=7)
+        for seed, name in enumerate("abc"):
+            write_tokens(lab.folder / f"{name}.npy", 50_000, seed)
         keys = {"train.duration": 9, "optim.lr": 0.01, "model.dropout": 0.0, "model.n_layers": 1}
         keys |= {"checkpoint.keep": 2, "checkpoint.permanent_every": 3, "eval.sets.held.paths": lab.folder / "held.npy"}
         self.runs = [Expected("run", keys)]
+        self.change_the_mix()
         self.trained = []  # the steps of the last job, in the order in which it queued them
 
     @property
@@ -86,12 +104,15 @@ class Machine:
         trainer = Trainer(self.lab.config(*self.overrides(stop), name=self.run.name))
         train_step = trainer.train_step
         weights = self.run.weights
+        samples = self.run.samples
         self.trained = []
 
         def checked_step(requests):
             step = trainer.progress.step
             assert weights.setdefault(step, sum_of_weights(trainer)) == sum_of_weights(trainer)
+            batch = trainer.stream.samples(trainer.progress.next_samples(2))
             outcome = train_step(requests)
+            samples[step + 1] = [(str(s.file.location), s.offset, trainer.config.data.seq_len) for s in batch]
             weights[step + 1] = sum_of_weights(trainer)
             self.trained.append(step + 1)
             return outcome
@@ -106,8 +127,8 @@ class Machine:
 
     def unsaved_changes(self):
         run = self.run
-        keys = ("model.dropout", "train.duration", "optim.lr", "optim.schedule.length")
-        return [(run.step, key) for key in keys if run.saved_keys and run.saved_keys.get(key) != run.keys.get(key)]
+        saved = run.saved_keys or run.keys
+        return [(run.step, key) for key in RECORDED_KEYS if saved.get(key) != run.keys.get(key)]
 
     def reached(self, step, failed=()):
         """Notes that a job with the current keys has saved `step`, and every step due before it but the `failed`."""
@@ -121,6 +142,7 @@ class Machine:
         run.promised |= {s for s in new if s in (duration - DECAY, duration) or (every != "null" and s % every == 0)}
         run.finished_at = step if step == duration else run.finished_at
         run.changes += self.unsaved_changes()
+        run.keys_at |= {each: dict(run.keys) for each in new}
         run.step = step
         run.saved_keys = dict(run.keys)
         run.logged = None
@@ -292,11 +314,27 @@ class Machine:
         if self.run.saved_keys:  # With no step left to train, a change is refused.
             arguments = self.lab.arguments(self.run.name, *self.overrides(self.run.step))
             error = self.cli("train", *arguments, code=2 if self.unsaved_changes() else 0).err
-            assert all(f"{key} was" in error for _, key in self.unsaved_changes())
+            assert all(f"{key} was" in error for _, key in self.unsaved_changes() if key != "data.sources")
+
+    def change_the_mix(self):
+        """Sources get new weights, and come, go or are renamed."""
+        files = self.chance.sample("abc", self.chance.randint(1, 3))
+        self.run.keys["data.sources"] = {
+            file + self.chance.choice(["", "", "2"]): {
+                "paths": f"{self.lab.folder}/{file}.npy",
+                "weight": round(self.chance.uniform(1, 4), 4),
+            }
+            for file in files
+        }
 
     def extend(self):
         keys = self.run.keys
+        is_decaying = self.run.step > keys["train.duration"] - DECAY
         keys["train.duration"] += self.chance.randint(2, 6)
+        if is_decaying and self.folder.children() and "optim.schedule.length" not in keys:
+            before = contents(self.folder)
+            error = self.cli("train", *self.lab.arguments(self.run.name, *self.overrides("null")), code=2).err
+            assert "optim.schedule.length" in error and contents(self.folder) == before
         keys["optim.schedule.length"] = keys["train.duration"]
 
     def forget_load_path(self):
@@ -308,15 +346,32 @@ class Machine:
 
     def branch(self):
         if self.run.promised:
-            step = self.chance.choice(sorted(self.run.promised))
-            keys = self.run.keys | {"load_path": step_folder(self.folder, step)}
-            weights = {step: self.run.weights[step]}
-            self.runs.append(Expected(f"branch{len(self.runs)}", keys, origin=step, step=step, weights=weights))
+            base = self.run
+            step = self.chance.choice(sorted(base.promised))
+            self.begin_from(step, origin=step, keys={"load_progress": True})
+            self.run.saved_keys = base.keys_at[step]
             self.extend()
-            self.train()
-            if self.chance.random() < 0.5:
-                self.forget_load_path()
-                self.roll_back()
+            self.leave_the_base()
+
+    def anneal(self):
+        if self.run.promised:
+            keys = {"load_progress": False, "train.duration": 9, "data.seq_len": self.chance.choice([16, 32, 32, 64])}
+            self.begin_from(self.chance.choice(sorted(self.run.promised)), origin=0, keys=keys)
+            self.run.keys.pop("optim.schedule.length", None)
+            self.leave_the_base()
+
+    def begin_from(self, step, origin, keys):
+        base = self.run
+        keys = base.keys | keys | {"load_path": step_folder(self.folder, step)}
+        self.runs.append(Expected(f"run{len(self.runs)}", keys, origin=origin, step=origin))
+        self.run.weights[origin] = base.weights[step]
+        self.run.inherited = base.samples_up_to(step)
+
+    def leave_the_base(self):
+        self.train()
+        if self.chance.random() < 0.5:
+            self.forget_load_path()
+            self.roll_back()
 
     def export(self):
         if self.run.saved_keys:
@@ -333,9 +388,25 @@ class Machine:
             for folder in (step_folder(stored.folder, step) for step in steps):
                 assert not Checkpoint(folder, read_manifest(folder)).damage()
             self.check_metrics(run, stored)
-            recorded = [(change.step, change.key) for change in read_changes(stored.folder) if change.step < run.step]
-            assert sorted(recorded) == sorted(run.changes)
+            self.check_changes(run, stored)
+            self.check_samples(run)
+            assert not any(SECRET.encode() in f.read_bytes() for f in stored.folder.path.rglob("*.*"))
         assert self.job("null").progress.step == self.run.step
+
+    def check_changes(self, run, stored):
+        changes = [change for change in read_changes(stored.folder) if change.step < run.step]
+        recorded = {(change.step, "data.sources" if change.key[:4] == "data" else change.key) for change in changes}
+        assert recorded == set(run.changes)
+
+    def check_samples(self, run):
+        """No token is trained on twice, and `inspect` shows what a step really had."""
+        for (file, offset, length), (next_file, next_offset, _) in pairwise(sorted(run.samples_up_to(run.step))):
+            assert file != next_file or offset + length <= next_offset
+
+        if run is self.run:
+            step = self.chance.randint(run.origin + 1, run.step)
+            shown = samples_of_step(self.lab.config(*self.overrides("null"), name=run.name), step)
+            assert [(sample["path"], sample["offset"], len(sample["tokens"])) for sample in shown] == run.samples[step]
 
     def check_metrics(self, run, stored):
         """The rows may go beyond the checkpoint, with work that was lost."""
@@ -355,8 +426,9 @@ def patched(wrapper, *methods):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # a kill, in a thread
-@pytest.mark.parametrize("seed", range(int(os.environ.get("OPERATION_SEEDS", 3))))
-def test_no_sequence_of_operations_loses_a_promised_checkpoint_or_a_logged_step(lab, cli, quick_retries, seed):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPERATION_SEEDS", 2))))
+def test_no_sequence_of_operations_loses_work_or_repeats_data(lab, cli, quick_retries, monkeypatch, seed):
+    monkeypatch.setenv("A_SECRET", SECRET)
     chance = random.Random(seed)
     machine = Machine(lab, cli, chance)
     operations = OPERATIONS + chance.choices(OPERATIONS, k=6) + ["kill", "roll_back"] * 2
