@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import reduce
 from typing import Any, get_type_hints
 
 import torch
@@ -88,7 +87,13 @@ def _config_for(
 
 def _asked_device(config_path: str | None, overrides: Sequence[str]) -> str:
     """Return the `train.device` that the user gave. The checkpoint's own says only where it was trained."""
-    tree = read_config(config_path, overrides) if config_path else reduce(apply_override, overrides, {})
+    tree: dict[str, Any] = {}
+    if config_path:
+        tree = read_config(config_path, overrides)
+    else:
+        for override in overrides:
+            tree = apply_override(tree, override)
+
     train = convert(dict[str, Any], tree.get("train"), "train")
     return convert(get_type_hints(TrainConfig)["device"], train.get("device", "auto"), "train.device")
 
