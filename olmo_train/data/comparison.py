@@ -7,7 +7,7 @@ from olmo_train.data.history import Contents, MaskRecord, Part
 
 
 def _part_of(file: TokenFile) -> Part:
-    mask = file.mask and MaskRecord(file.mask.digest, file.mask.windows_digest, str(file.mask.location))
+    mask = MaskRecord(file.mask.digest, file.mask.windows_digest, str(file.mask.location)) if file.mask else None
     return Part(file.n_tokens, file.digest, file.windows_digest, mask, str(file.location), file.dtype.name)
 
 

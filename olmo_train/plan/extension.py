@@ -47,7 +47,7 @@ class Extension:
         """Returns why the run may not go on, if its rate would jump and the config does not say that it should."""
         if not self._moves_the_end or self._new.optim.schedule.length is not None or not self._moves_the_rate():
             return None
-        choices = {
+        choices: dict[str, dict[str, object]] = {
             "To keep the schedule, and stay at its last rate after its end": {
                 "optim.schedule.length": self._old_length
             },
