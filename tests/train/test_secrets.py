@@ -127,6 +127,12 @@ def test_no_command_saves_or_prints_a_secret_and_none_needs_it(lab, cli, plugin,
     assert not any(SECRET in result.out + result.err for result in results)
 
 
+def test_wandb_gets_the_reference(lab):
+    lab.train("run", "log.wandb={}", "extra.key=${oc.env:TOKEN}", "train.duration=1")
+    assert files_with("${oc.env:TOKEN}", lab.folder / "run/wandb")
+    assert not files_with(SECRET, lab.folder)
+
+
 def test_a_model_gets_a_variable_only_if_the_checkpoints_author_had_the_same_value(lab, cli, plugin, monkeypatch):
     monkeypatch.setenv("ACTIVATION", "softplus")
     options = [f"plugins={plugin}", "model.mlp=secret_chosen", "train.duration=2", "data.tokenizer=bytes"]
