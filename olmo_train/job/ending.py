@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -96,8 +97,10 @@ class Ending:
             failure = own_failure or self._with_folder(cut_off(self.job, report.step))
 
         if failure.folder:
-            with suppress(Exception):  # The disk or the store may be what has failed.
-                in_background(lambda: self._keep(failure, report, stacks)).result(_WRITE_SECONDS)
+            try:
+                in_background(partial(self._keep, failure, report, stacks)).result(_WRITE_SECONDS)
+            except Exception:  # The disk or the store may be what has failed.
+                failure = replace(failure, folder=None)
         if self._is_first_of_its_log():
             announce(failure)
         tell_the_job_script(failure)

@@ -46,7 +46,7 @@ class Peers:
         if not failures:
             return sums[: len(requests)]
 
-        reports = self.hosts.gather(None)
+        reports: list[UserError | str | None] = self.hosts.gather(None)
         self._all_know = True
         rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
         raise report if isinstance(report, UserError) else PeerError(rank, report)

@@ -72,7 +72,7 @@ class Run:
         return json.loads((self.folder / f"step{self.steps[-1] if step is None else step}/manifest.json").read())
 
     def tensors(self, step=None, kind="model"):
-        """Read as docs/checkpoints.md says, with the safetensors library and none of our code."""
+        """Read as docs/checkpoint-format.md says, with the safetensors library and none of our code."""
         manifest = self.manifest(step)
         folder, tensors = self.folder / f"step{manifest['progress']['step']}", {}
         load = cache(lambda rank: safetensors.torch.load((folder / f"{kind}-{rank:05d}.safetensors").read()))
