@@ -65,7 +65,7 @@ def random_config(chance, folder, last):
     return DataConfig(seq_len, sources=sources, stages=stages[: chance.randint(0, 1)], **options)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.ci_only] if n >= 12 else []) for n in range(40)])
 def test_no_token_is_read_twice_before_its_source_is_used_up(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(source_order, "_BLOCK", 32)
     for number, (file, size) in enumerate(SIZES.items()):
