@@ -10,6 +10,8 @@ _HOMES = {
     "Transformer": "model.transformer",
     "Generator": "inference.generator",
     "ModelConfig": "config.model",
+    "BlockOutput": "base.blocks",
+    "Objective": "model.objective",
     "Callback": "train.callbacks",
     "register": "base.registry",
     "UserError": "base.errors",

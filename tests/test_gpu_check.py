@@ -12,7 +12,8 @@ import torch
 import gpu_check
 from gpu_checks import setting, training
 from olmo_train import Trainer, UserError
-from olmo_train.model import attention, loss, moe
+from olmo_train.model import loss, moe
+from olmo_train.model.kernels import attention
 from tests.support.ranks import ROOT
 
 
@@ -59,7 +60,7 @@ def diverge(patch):
 
 
 def spoil_attention(patch):
-    patch.setattr(attention, "causal_attention", lambda q, k, v, *_, **__: q + k + v)
+    patch.setattr(attention, "banded_attention", lambda q, k, v, *_, **__: q + k + v)
 
 
 def drop_chunks_of_the_heads_gradient(patch):

@@ -38,10 +38,10 @@ def record(lab, code, name, *runs):
 
 
 def assert_same_records(ours, baseline):
-    """A newer revision may log more metrics."""
+    """A newer revision may log more metrics. That moves the others in a ring all-reduce, and so their 16th digit."""
     for name, run in ours.items():
         for row, expected in zip(run["curves"], baseline[name]["curves"], strict=True):
-            assert {key: row.get(key) for key in expected} == expected, name
+            assert {key: row.get(key) for key in expected} == pytest.approx(expected, rel=1e-14, abs=0), name
         assert run["tensors"] == baseline[name]["tensors"], name
 
 

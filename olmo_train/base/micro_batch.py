@@ -14,8 +14,10 @@ class MicroBatch(NamedTuple):
     targets: Tensor
     positions: Tensor | None = None  # By default they count from 0.
     documents: Tensor | None = None  # Attention stays within equal ids.
-    counted: Tensor | None = None  # For experts: false where a position is padding.
+    counted: Tensor | None = None  # False where a position is padding. Only the steps that need it have it.
 
     def split(self, rows: int) -> list["MicroBatch"]:
-        starts = range(0, len(self.tokens), rows)
-        return [MicroBatch(*(t if t is None else t[start : start + rows] for t in self)) for start in starts]  # type: ignore[arg-type]
+        return [self._rows(slice(start, start + rows)) for start in range(0, len(self.tokens), rows)]
+
+    def _rows(self, rows: slice) -> "MicroBatch":
+        return self._make(None if tensor is None else tensor[rows] for tensor in self)

@@ -14,9 +14,16 @@ from olmo_train.base.errors import UserError, require
 T = TypeVar("T")
 # Each built-in part's name, which is then known without loading torch, and the module that registers it.
 _BUILT_IN: dict[str, dict[str, str]] = {
-    "mlp": {"swiglu": "model.layers"},
-    "attention": dict.fromkeys(["softmax", "softmax_gated", "softmax_nope", "softmax_gated_nope"], "model.attention")
-    | {"gated_deltanet": "model.deltanet"},
+    "block": {"standard": "model.parts.block"},
+    "attention": {
+        "softmax": "model.parts.attention",
+        "softmax_gated": "model.parts.attention",
+        "softmax_nope": "model.parts.attention",
+        "softmax_gated_nope": "model.parts.attention",
+        "gated_deltanet": "model.parts.deltanet",
+    },
+    "mlp": {"swiglu": "model.parts.mlp"},
+    "objective": {"next_token": "model.objective"},
     "loss": {"cross_entropy": "model.loss"},
     "optimizer": dict.fromkeys(["adamw", "muon"], "optim.optimizer"),
     "schedule": dict.fromkeys(["cosine", "linear", "constant", "wsd", "inverse_sqrt", "half_cosine"], "optim.schedule"),
@@ -55,11 +62,17 @@ def require_known(kind: str, name: str, key: str) -> None:
     require(name in known, f"{key} {choices}. A file under `plugins` can register others")
 
 
-def lookup(kind: str, name: str) -> Any:
-    require_known(kind, name, f"the {kind}")
-    if is_built_in(kind, name):
+def find(kind: str, name: str) -> Any:
+    """Return what is registered under this name, or None."""
+    if (kind, name) not in _parts and is_built_in(kind, name):
         importlib.import_module(f"olmo_train.{_BUILT_IN[kind][name]}")
-    return _parts[kind, name]
+    return _parts.get((kind, name))
+
+
+def lookup(kind: str, name: str) -> Any:
+    """Return what is registered under this name, which must be known."""
+    require_known(kind, name, f"the {kind}")
+    return find(kind, name)
 
 
 def named_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +112,8 @@ def _import_file(file: Path) -> None:
         name = re.sub(r"\W", "_", f"plugin{len(_parts_of_file)}_{file.stem}")
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec and spec.loader
-        sys.path += [str(file.parent)] * (str(file.parent) not in sys.path)  # It may import its neighbours.
+        if str(file.parent) not in sys.path:  # It may import its neighbours.
+            sys.path.append(str(file.parent))
         before = dict(_parts)
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from olmo_train.base.pieces import Piece, piece_of, replicated_piece
 from olmo_train.config.model import ModelConfig
 from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.model.building import saved_buffers
 from olmo_train.optim.optimizer import Optimizer
 
 
@@ -37,15 +38,6 @@ class Weights(ABC):
             optimizer.reset(self.optimizer_description)
             self.fill("optim", optimizer.pieces())
             optimizer.n_updates.fill_(self.optimizer_updates)
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        f"{path}.{name}".lstrip("."): buffer
-        for path, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
 
 
 def model_pieces(model: nn.Module) -> dict[str, Piece]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -201,6 +201,7 @@ def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
 
     check_expansion(tree)
     try:
-        return OmegaConf.to_container(OmegaConf.create(map_text(tree, str)), resolve=True, throw_on_missing=True)
+        resolved = OmegaConf.to_container(OmegaConf.create(map_text(tree, str)), resolve=True, throw_on_missing=True)
+        return cast(dict[str, Any], resolved)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None

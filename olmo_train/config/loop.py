@@ -46,6 +46,8 @@ class TrainConfig:
     """The summed loss is divided by the count of targets or, as in OLMo, by batch × `seq_len`."""
     skip_steps: list[int] = field(default_factory=list)
     """[Pass over](changing.md#a-bad-batch) the batches that these steps have without this key."""
+    objective: dict[str, Any] = field(default_factory=lambda: {"name": "next_token"})
+    """Has the `name` of a [plug-in's objective](plugins.md#a-new-objective), and the options of its constructor."""
     loss: str = "cross_entropy"
     """Or a name that a plug-in registers. The z-loss is added to it."""
     float8: bool = False
@@ -65,6 +67,14 @@ class TrainConfig:
         share = self.activation_checkpointing
         require(share == "auto" or 0 <= share <= 1, f"train.activation_checkpointing must be from 0 to 1, not {share}")
         self.loss = self.loss.strip().lower()
+        require(isinstance(self.objective.get("name"), str), "train.objective needs a name")
+        self.objective = self.objective | {"name": self.objective["name"].strip().lower()}
+        if self.objective["name"] == "next_token":
+            options = [key for key in self.objective if key != "name"]
+            require(not options, f"the objective next_token has no options, but train.objective has {options}")
+        else:
+            is_unset = self.loss == TrainConfig.loss
+            require(is_unset, f"train.loss is for the objective next_token, and not for {self.objective['name']}")
         ends = [0] + [parse_tokens(stage.until, "train.batch_ramp.until") for stage in self.batch_ramp]
         require(ends == sorted(set(ends)), "train.batch_ramp must have rising token counts above 0")
         for stage in self.batch_ramp:

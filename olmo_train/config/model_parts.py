@@ -1,11 +1,15 @@
 """The sections inside `model`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
 
 from olmo_train.base.errors import require, require_at_most, require_positive
 
-DELTANET = "gated_deltanet"
+# The marks of a model's keys that are not architecture. A marked section passes its mark on to its keys.
+TRAINING_ONLY = {"mark": "it steers training, and means nothing to stored weights"}
+INPUT_LIMIT = {"mark": "it only limits what may be fed in"}
+CONTEXT = {"mark": "a resume keeps it, but a new run from load_path may change it"}
+
 # Far above any model that has been trained: they catch a slip before it fills the memory or hangs.
 MAX_HEAD_SIZE = 1 << 13
 MAX_EXPERTS = 1 << 13
@@ -16,6 +20,19 @@ SCALING_KEYS = {
     "llama3": ["factor", "original_seq_len", "low_freq_factor", "high_freq_factor"],
     "yarn": ["factor", "original_seq_len", "beta_slow", "beta_fast", "attention_factor"],
 }
+
+
+def keys_marked(section: Any, mark: dict[str, str] | None, prefix: str = "") -> dict[str, object]:
+    """Return the values of the keys in `section` that have this mark, or no mark, by their dotted names."""
+    keys: dict[str, object] = {}
+    for key in fields(section):
+        value = getattr(section, key.name)
+        own_mark = dict(key.metadata) or None
+        if is_dataclass(value) and own_mark is None:
+            keys |= keys_marked(value, mark, f"{prefix}{key.name}.")
+        elif own_mark == mark:
+            keys[prefix + key.name] = value
+    return keys
 
 
 @dataclass
@@ -52,11 +69,11 @@ class RopeScaling:
 
 @dataclass
 class RopeConfig:
-    theta: float = 500_000.0
+    theta: float = field(default=500_000.0, metadata=CONTEXT)
     """The base of the frequencies."""
     layout: Literal["half", "interleaved"] = "half"
     """Pairs element i with i + head_dim / 2, or with its neighbour."""
-    scaling: RopeScaling | None = None
+    scaling: RopeScaling | None = field(default=None, metadata=CONTEXT)
     """Applies to the layers with full attention."""
 
     def __post_init__(self) -> None:
@@ -100,11 +117,11 @@ class MoeConfig:
     """Turns the router's logits into scores."""
     renormalise: bool | None = None
     """Scale the chosen scores to sum to 1. By default unless `top_k` is 1, where the router would not learn."""
-    balance_loss: float = 0.01
+    balance_loss: float = field(default=0.01, metadata=TRAINING_ONLY)
     """The weight of each sequence's [balance loss](experts.md#balancing)."""
-    router_z_loss: float = 0.001
+    router_z_loss: float = field(default=0.001, metadata=TRAINING_ONLY)
     """The weight of logsumexp(the router's logits)²."""
-    bias_rate: float | None = None
+    bias_rate: float | None = field(default=None, metadata=TRAINING_ONLY)
     """Choose experts with a bias, which moves by this much a step towards an even load. 0 holds it still."""
 
     def __post_init__(self) -> None:

@@ -63,8 +63,8 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         # `dataclasses.replace` hands over the sections of another config, which must be neither shared nor changed.
-        for section in fields(self):
-            setattr(self, section.name, deepcopy(getattr(self, section.name)))
+        for own in fields(self):
+            setattr(self, own.name, deepcopy(getattr(self, own.name)))
         # What the config was read from, if it was: the command's arguments, and the dotted keys that were given.
         self.arguments: list[str] = []
         self.given_keys: set[str] = set()
@@ -109,6 +109,7 @@ class RunConfig:
     def _chosen_parts(self) -> list[tuple[str, str, str]]:
         return [
             *self.model.chosen_parts(),
+            ("train.objective.name", "objective", self.train.objective["name"]),
             ("train.loss", "loss", self.train.loss),
             ("optim.name", "optimizer", self.optim.name),
             ("optim.schedule.name", "schedule", self.optim.schedule.name),

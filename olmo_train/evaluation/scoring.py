@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from olmo_train.checkpoint.state import saved_buffers
 from olmo_train.data.loader import Batch
+from olmo_train.model.building import keeping_buffers
 from olmo_train.model.loss import token_cross_entropy
 from olmo_train.parallel.build import SplitModel
-from olmo_train.parallel.data import restoring
 from olmo_train.parallel.feed import model_inputs
 
 T = TypeVar("T")
@@ -30,11 +29,11 @@ class Scorer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eager, because evaluation has other shapes and modes, and each would be compiled anew."""
+        """Enter eval mode, without gradients or compilation: each of evaluation's shapes would be compiled anew."""
         model = self._split.model.eval()
         try:
-            buffers = list(saved_buffers(model).values())  # A plug-in may update them in any mode.
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), restoring(buffers):
+            # A plug-in may update its buffers in any mode.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), keeping_buffers(model):
                 yield
         finally:
             model.train()

@@ -1,95 +1,75 @@
-"""A static key-value cache: allocated once, and written in place."""
+"""Runs a model a few positions at a time, from its layers' caches if they all have one."""
 
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from olmo_train.config.model import ModelConfig
-from olmo_train.model.deltanet import GatedDeltaNet
+from olmo_train.base.blocks import BlockInputs
+from olmo_train.base.errors import require
+from olmo_train.model.caches import Cache
 from olmo_train.model.kernels.cpu import linear
-from olmo_train.model.transformer import Transformer
+from olmo_train.model.masks import Mask, dense_mask
+from olmo_train.model.transformer import ForwardPass, Text, Transformer
 
 
-class _Cache(nn.Module):
-    def __init__(self, capacity: int, like: Tensor) -> None:
-        super().__init__()
-        if like.is_meta:
-            raise ValueError("the model is still on `meta`: give it storage and weights before making its cache")
+class _CachedPass(ForwardPass):
+    def __init__(self, head: Callable[[Tensor, Tensor], Tensor], caches: list[Cache], capacity: int) -> None:
+        super().__init__(head)
+        self.caches = caches
         self.capacity = capacity
 
-    def _keep(self, **tensors: Tensor) -> None:
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor, persistent=False)
+    def mask(self, text: Text, window: int | None, training: bool) -> Mask:
+        assert text.positions is not None
+        return dense_mask(text.positions, self.capacity, None, window)
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.buffers()).device
-
-
-class StateCache(_Cache):
-    """A Gated DeltaNet's. Unlike keys, its state cannot be overwritten later, so padding must be kept out of it."""
-
-    state: Tensor
-    recent: Tensor
-    lengths: Tensor
-
-    def __init__(self, config: ModelConfig, batch_size: int, capacity: int, like: Tensor) -> None:
-        super().__init__(capacity, like)
-        heads, key_dim, value_dim = config.deltanet_shape
-        zeros = partial(torch.zeros, batch_size, device=like.device)
-        recent = zeros(config.deltanet.conv_size - 1, heads * (2 * key_dim + value_dim))
-        self._keep(state=zeros(heads, key_dim, value_dim), recent=recent, lengths=zeros(dtype=torch.long))
-
-    def expect(self, positions: Tensor, last: Tensor | None) -> None:
-        """Say how much of each row is real. A row that begins at position 0 begins anew."""
-        self.lengths.copy_(last + 1) if last is not None else self.lengths.fill_(positions.shape[1])
-        goes_on = (positions[:, :1, None] > 0).to(self.device)
-        self.state.mul_(goes_on[..., None])
-        self.recent.mul_(goes_on)
+    def before_block(self, layer: int, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, BlockInputs]:
+        """Add the layer's cache, and move all else to its device: the layers may be spread over several."""
+        assert inputs.positions is not None
+        cache = self.caches[layer]
+        device = cache.device
+        moved = BlockInputs(
+            rope=inputs.rope.to(device),
+            mask=inputs.mask.to(device),
+            positions=inputs.positions.to(device),
+            documents=None,
+            tokens=inputs.tokens.to(device),
+            carry={name: tensor.to(device) for name, tensor in inputs.carry.items()},
+            cache=cache,
+        )
+        return x.to(device), moved
 
 
-class LayerCache(_Cache):
-    keys: Tensor  # (batch, kv_heads, capacity, head_dim)
-    values: Tensor
-
-    def __init__(self, shape: tuple[int, ...], like: Tensor) -> None:
-        super().__init__(shape[2], like)
-        self._keep(keys=like.new_zeros(shape), values=like.new_zeros(shape))
-
-    def update(self, positions: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """positions: (batch, seq); k and v: (batch, kv_heads, seq, head_dim)."""
-        rows = torch.arange(len(positions), device=positions.device)[:, None]
-        self.keys[rows, :, positions] = k.transpose(1, 2)
-        self.values[rows, :, positions] = v.transpose(1, 2)
-        return self.keys, self.values
+def _cache_makers(model: Transformer) -> list[Callable[[int, int], Cache] | None]:
+    """Return the `make_cache` of each part that mixes positions. An MLP is given no cache, so it has none."""
+    mixing = [built for built in model.each_part() if built.part.mixes_positions]
+    return [None if built.part.kind == "mlp" else built.part.said_by(built.module, "make_cache") for built in mixing]
 
 
 class CachedDecoder(nn.Module):
-    """A model with its cache. Positions are a tensor, so one graph serves every step of decoding."""
+    """A model with its caches. Positions are a tensor, so one graph serves every step of decoding."""
 
     def __init__(self, model: Transformer, batch_size: int, capacity: int) -> None:
         super().__init__()
         self.model = model
-        config, self.caches = model.config, nn.ModuleList()
-        for block in model.each_block():
-            like = block.attention.get_parameter("k.weight")
-            if isinstance(block.attention, GatedDeltaNet):
-                self.caches.append(StateCache(config, batch_size, capacity, like))
-            else:
-                self.caches.append(LayerCache((batch_size, config.kv_heads, capacity, int(config.head_dim)), like))
+        self.capacity = capacity
+        self.caches = nn.ModuleList()
+        for make_cache in _cache_makers(model):
+            cache = make_cache and make_cache(batch_size, capacity)
+            require(isinstance(cache, Cache), f"make_cache must return an olmo_train.model.caches.Cache, not {cache!r}")
+            self.caches.append(cache)  # type: ignore[arg-type]
 
     def forward(self, tokens: Tensor, positions: Tensor, last: Tensor | None = None) -> Tensor:
-        """tokens and positions: (batch, seq). Returns the logits at column `last` of each row, or at the end."""
+        """tokens and positions: (batch, seq). Return the logits at column `last` of each row, or at the end."""
 
         def head(hidden: Tensor, weight: Tensor) -> Tensor:
             chosen = hidden[:, -1] if last is None else hidden[torch.arange(len(last)), last.to(hidden.device)]
             return linear(chosen, weight)
 
-        for cache in self.caches:
-            if isinstance(cache, StateCache):
-                cache.expect(positions, last)
-        return self.model(tokens, caches=list(self.caches), positions=positions, head=head)
+        caches: list[Cache] = list(self.caches)  # type: ignore[arg-type]
+        for cache in caches:
+            cache.expect(positions, last)
+        return self.model(tokens, positions=positions, forward_pass=_CachedPass(head, caches, self.capacity))
 
 
 class UncachedDecoder(nn.Module):
@@ -102,6 +82,13 @@ class UncachedDecoder(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, last: Tensor | None = None) -> Tensor:
         self.seen.scatter_(1, positions, tokens)
-        chosen = torch.arange(len(tokens), device=tokens.device), positions[:, -1] if last is None else last
         so_far = self.seen[:, : int(positions.max()) + 1]
-        return self.model(so_far, head=lambda hidden, weight: linear(hidden[chosen], weight))
+        rows = torch.arange(len(tokens), device=tokens.device)
+        columns = positions[:, -1] if last is None else last
+        return self.model(
+            so_far, forward_pass=ForwardPass(lambda hidden, weight: linear(hidden[rows, columns], weight))
+        )
+
+
+def decoder_for(model: Transformer) -> type[CachedDecoder] | type[UncachedDecoder]:
+    return CachedDecoder if all(_cache_makers(model)) else UncachedDecoder

@@ -12,7 +12,7 @@ from olmo_train.base.errors import UserError, require
 from olmo_train.checkpoint.state import Weights
 from olmo_train.data.chat.template import ChatTemplate
 from olmo_train.data.tokenizer import Tokenizer, load_tokenizer
-from olmo_train.inference.cache import CachedDecoder, UncachedDecoder
+from olmo_train.inference.cache import CachedDecoder, decoder_for
 from olmo_train.inference.sampling import Sampling
 from olmo_train.inference.text_stream import TextStream
 from olmo_train.interop.hf.weights import HfWeights
@@ -40,13 +40,15 @@ class Generator:
         self.model, self.tokenizer = model, tokenizer
         self.stop_ids: Collection[int | None] = tokenizer.stop_ids
         self._with_template = False
-        # A plug-in's module may look at earlier positions, and has no cache for them.
-        self._decoder = UncachedDecoder if model.config.plugin_kinds else CachedDecoder
+        self._decoder = decoder_for(model)
         self._step: Callable[..., Tensor] = self._decoder.forward
         if compile:
-            require(self._decoder is CachedDecoder, "a model with a plug-in's modules generates without compiling")
+            require(
+                self._decoder is CachedDecoder, "a model with a module that has no cache generates without compiling"
+            )
+            fullgraph = all(part.is_native for part in model.config.parts_in_use())
             mode = "reduce-overhead" if model.embedding.weight.is_cuda else None
-            self._step = torch.compile(CachedDecoder.forward, fullgraph=True, dynamic=False, mode=mode)
+            self._step = torch.compile(CachedDecoder.forward, fullgraph=fullgraph, dynamic=False, mode=mode)
 
     @classmethod
     def load(

@@ -13,19 +13,21 @@ FLOAT8_TILE = 16  # The kernels need both sides of a weight to be multiples of t
 
 
 def float8_layers(model: Transformer) -> dict[str, nn.Linear]:
-    """Return the layers that float8 applies to. Routers, experts and the head are not among them."""
+    """Return the layers that float8 applies to. A subclass, such as a router, is not among them."""
     return {
         name: layer
         for name, layer in model.blocks.named_modules(prefix="blocks")
         if isinstance(layer, nn.Linear)
         and type(layer) in (Linear, nn.Linear)
         and not (layer.in_features % FLOAT8_TILE or layer.out_features % FLOAT8_TILE)
-        and not name.endswith(("attention.step", "attention.beta"))  # A DeltaNet's decay is too sensitive.
     }
 
 
 def convert_to_float8(model: Transformer, device: torch.device) -> None:
-    """A CPU emulates the products, with the same rounding. Evaluation stays out of float8, as an export would."""
+    """Make those layers multiply in float8 when they train. Evaluation stays out of float8, as an export would.
+
+    A CPU emulates the products, with the same rounding.
+    """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as matmul
 

@@ -14,7 +14,7 @@ BLOCK_ROWS = 32
 
 
 def standard_deviation(config: ModelConfig, spec: ParamSpec) -> float:
-    """Under muP, what the scheme gives at the base width, narrowed as the parameter's inputs have grown."""
+    """Return what the scheme gives at muP's base width, narrowed as the parameter's inputs have grown since."""
     at_base = _by_scheme(config, spec, config.d_model / config.width_ratio, spec.fan_in / spec.growth)
     is_readout = spec.role == "router" or (spec.role == "output" and spec.layer is None)
     return at_base / spec.growth ** (1 if is_readout else 0.5)
@@ -34,14 +34,6 @@ def _by_scheme(config: ModelConfig, spec: ParamSpec, d_model: float, fan_in: flo
     return init.std
 
 
-def starts_at_zero(config: ModelConfig, name: str, spec: ParamSpec) -> bool:
-    """Return whether `init.zero_outputs` takes this parameter: the gain of a norm that ends a branch."""
-    if not config.init.zero_outputs or spec.layer is None:
-        return False
-    is_branch_norm = name.split(".", 2)[2] in ("attention_norm.weight", "mlp_norm.weight")
-    return is_branch_norm and not config.norms_first(spec.layer)
-
-
 def draw_block(seed: int, name: str, block: int, columns: int, cutoff: float | None) -> np.ndarray:
     """Return standard normals, (BLOCK_ROWS, columns). By NumPy, because torch's depend on the CPU's vector width."""
     key = int.from_bytes(hashlib.sha256(f"{seed}/{name}/{block}".encode()).digest())
@@ -56,18 +48,22 @@ def draw_block(seed: int, name: str, block: int, columns: int, cutoff: float | N
 
 def initialise(piece: Piece, name: str, spec: ParamSpec, config: ModelConfig, seed: int) -> None:
     """Fill this rank's piece of a gain, a bias or a matrix, drawing only the blocks of rows that it lies in."""
-    if starts_at_zero(config, name, spec):
+    if spec.role == "gain":
+        piece.local.fill_(1 / spec.growth)
+        return
+    if spec.role == "bias":
         piece.local.zero_()
         return
-    if spec.role in ("gain", "bias"):
-        piece.local.fill_((spec.role == "gain") / spec.growth)
-        return
+
     std = np.float32(standard_deviation(config, spec))
     cutoff = config.init.cutoff or (None if config.init.name == "normal" else 3.0)
     rows, columns = piece.slices
     row = rows.start
     while row < rows.stop and not piece.local.is_meta:
-        block, skip = divmod(row, BLOCK_ROWS)
-        values = draw_block(seed, name, block, piece.shape[1], cutoff)[skip : skip + rows.stop - row, columns] * std
-        piece.local[row - rows.start : row - rows.start + len(values)].copy_(torch.from_numpy(values))
+        block, skipped = divmod(row, BLOCK_ROWS)
+        drawn = draw_block(seed, name, block, piece.shape[1], cutoff)
+        values = drawn[skipped : skipped + rows.stop - row, columns] * std
+
+        first = row - rows.start
+        piece.local[first : first + len(values)].copy_(torch.from_numpy(values))
         row += len(values)

@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from olmo_train.base.registry import register
 from olmo_train.config.model import ModelConfig
 from olmo_train.model.kernels.cpu import linear
 
 
 def recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
-    """For elementwise work. Compiled, its result is not kept: redoing it fuses into the backward kernel."""
+    """Call an elementwise function. Compiled, its result is not kept: redoing it fuses into the backward kernel."""
     if torch.compiler.is_compiling() and torch.is_grad_enabled():
         return checkpoint(function, *inputs, use_reentrant=False)
     return function(*inputs)
@@ -28,7 +27,7 @@ class Linear(nn.Linear):
         pass
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Tensor parallelism calls this with a part of the weight, and float8 replaces it."""
+        """Return x @ weight.T. Tensor parallelism passes a part of the weight, and float8 replaces this method."""
         return linear(x, weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -36,11 +35,15 @@ class Linear(nn.Linear):
         return out if self.bias is None else out + self.bias
 
 
+class PreciseLinear(Linear):
+    """A linear layer that `train.float8` leaves alone."""
+
+
 class Head(Linear):
     roles: ClassVar = {"weight": "output"}
 
     def forward(self, x: Tensor, apply: Callable[[Tensor, Tensor], Any] = linear) -> Any:
-        """`apply` runs in here, where a sharded weight is whole."""
+        """Return `apply(x, weight)`. It is called in here, because this is where FSDP has gathered the weight."""
         return apply(x, self.weight)
 
 
@@ -52,7 +55,9 @@ class Embedding(nn.Embedding):
 class Norm(nn.Module):
     def __init__(self, config: ModelConfig, size: int, affine: bool) -> None:
         super().__init__()
-        self.is_rms, self.eps = config.norm == "rms", config.norm_eps
+        self.size = size
+        self.is_rms = config.norm == "rms"
+        self.eps = config.norm_eps
         self.weight = nn.Parameter(torch.ones(size)) if affine else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -60,12 +65,15 @@ class Norm(nn.Module):
         return norm(x, x.shape[-1:], self.weight, eps=self.eps)
 
 
-@register("mlp", "swiglu")
 class SwiGLU(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int = 0, width: int | None = None) -> None:
+    tensor_split: ClassVar = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
+
+    def __init__(self, config: ModelConfig, layer: int, width: int | None = None) -> None:
         super().__init__()
-        d, width = config.d_model, width or config.ff_width
-        self.gate, self.up, self.down = Linear(d, width), Linear(d, width), Linear(width, d)
+        width = width or config.ff_width
+        self.gate = Linear(config.d_model, width)
+        self.up = Linear(config.d_model, width)
+        self.down = Linear(width, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(recomputed(lambda gate, up: F.silu(gate) * up, self.gate(x), self.up(x)))

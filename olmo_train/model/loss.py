@@ -1,18 +1,18 @@
-"""The head and its loss, a chunk of tokens at a time, so that the full logits never exist."""
+"""The next-token loss fused with the head, a chunk of tokens at a time, so that the full logits never exist."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from olmo_train.base.errors import require
 from olmo_train.base.micro_batch import IGNORED
 from olmo_train.base.registry import lookup, named_by, register
 from olmo_train.config.model import chunk_tokens
 from olmo_train.model.kernels.cpu import linear, uses_onednn
+from olmo_train.model.readout import VocabularySlice
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,20 +31,22 @@ def chosen_token_loss(name: str, extra: dict[str, Any]) -> TokenLoss:
 
 
 def next_tokens(tokens: Tensor) -> Tensor:
-    """The target of each position, (batch, seq). The last position has none."""
+    """Return the target of each position, (batch, seq). The last position has none."""
     return F.pad(tokens[:, 1:], (0, 1), value=IGNORED)
 
 
-class VocabularySlice(NamedTuple):
-    """Says that a weight holds only the rows from `first_id` on. `combine` takes the sum or the max over all slices."""
-
-    first_id: int
-    combine: Callable[[Tensor, str], Tensor]
+def token_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """Return each target's loss for evaluation: (batch, seq), with 0 where the target is IGNORED."""
+    chunk = chunk_tokens(len(weight), weight.device.type)
+    pairs = zip(hidden.flatten(0, 1).split(chunk), targets.flatten().split(chunk), strict=True)
+    losses = [cross_entropy(linear(rows, weight).float(), ids) for rows, ids in pairs]
+    return torch.cat(losses).view_as(targets)
 
 
 def _exponentiate(logits: Tensor, peak: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Overwrites each row with exp(row - its peak). Returns the peaks and the sums, in fp32."""
-    peak = logits.amax(dim=-1, keepdim=True).float() if peak is None else peak
+    """Overwrite each row with exp(row - its peak). Return the peaks and the rows' sums, in fp32."""
+    if peak is None:
+        peak = logits.amax(dim=-1, keepdim=True).float()
     logits.copy_(logits.float().sub_(peak).exp_())
     return peak, logits.sum(dim=-1, keepdim=True, dtype=torch.float32)
 
@@ -72,8 +74,13 @@ class _LossWithGradient(torch.autograd.Function):
         of_chunk: Callable[..., Any],
     ) -> tuple[Tensor, Tensor]:
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        pairs = zip(hidden.split(chunk), targets[:, None].split(chunk), strict=True)
-        losses, grad_hidden = zip(*(of_chunk(*pair, weight, scale, grad_weight) for pair in pairs), strict=True)
+        losses = []
+        grad_hidden = []
+        for rows, ids in zip(hidden.split(chunk), targets[:, None].split(chunk), strict=True):
+            chunk_losses, grad_rows = of_chunk(rows, ids, weight, scale, grad_weight)
+            losses.append(chunk_losses)
+            grad_hidden.append(grad_rows)
+
         token_losses = torch.cat(losses)
         ctx.gradients = torch.cat(grad_hidden), grad_weight.to(weight.dtype)
         ctx.mark_non_differentiable(token_losses)
@@ -88,25 +95,33 @@ class _LossWithGradient(torch.autograd.Function):
 
 class ChunkedLoss:
     def __init__(self, z_weight: float, chunk: int, compiled: bool, token_loss: TokenLoss = cross_entropy) -> None:
-        self.z_weight, self.chunk, self._token_loss = z_weight, chunk, token_loss
+        self.z_weight = z_weight
+        self.chunk = chunk
         self.most_targets: int | None = None  # in any one call, if the caller knows; the head then skips other rows
-        self.takes_a_slice = token_loss is cross_entropy
+        self._token_loss = token_loss
+        self.takes_a_slice = token_loss is cross_entropy  # of the vocabulary
         self.n_kinds = 2 if token_loss is cross_entropy else 3
-        prepare: Callable[..., Any] = torch.compile(fullgraph=True, dynamic=False) if compiled else lambda f: f
-        self._exponentiate, self._add = prepare(_exponentiate), prepare(_add)
+
+        self._exponentiate: Callable[..., tuple[Tensor, Tensor]] = _exponentiate
+        self._add: Callable[..., None] = _add
+        if compiled:
+            self._exponentiate = torch.compile(_exponentiate, fullgraph=True, dynamic=False)
+            self._add = torch.compile(_add, fullgraph=True, dynamic=False)
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor, vocabulary: VocabularySlice | None = None
     ) -> tuple[Tensor, Tensor]:
-        """hidden: (batch, seq, d_model); targets: (batch, seq).
+        """Return the summed loss times `scale`, and (kinds, batch): the cross-entropy and the z-loss of each sample.
 
-        Returns the summed loss times `scale`, and (2, batch): the cross-entropy and z-loss of each sample.
-        A plug-in's loss is a third row.
+        hidden: (batch, seq, d_model); targets: (batch, seq). A plug-in's loss is a third kind.
         """
         of_chunk = partial(self._in_place_cross_entropy, vocabulary) if self.takes_a_slice else self._by_autograd
-        rows, ids = hidden.flatten(0, 1), targets.flatten()
-        # Whole chunks, so that no new shape is compiled.
-        needed = len(ids) if self.most_targets is None else max(1, -(-self.most_targets // self.chunk)) * self.chunk
+        rows = hidden.flatten(0, 1)
+        ids = targets.flatten()
+
+        needed = len(ids)
+        if self.most_targets is not None:  # Whole chunks, so that no new shape is compiled.
+            needed = max(1, -(-self.most_targets // self.chunk)) * self.chunk
         if needed >= len(ids):
             loss, by_token = _LossWithGradient.apply(rows, weight, ids, scale, self.chunk, of_chunk)
         else:
@@ -124,57 +139,61 @@ class ChunkedLoss:
         scale: Tensor,
         grad_weight: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """hidden: (tokens, d_model); targets: (tokens, 1). Adds to `grad_weight`.
+        """Return each token's cross-entropy and z-loss, and the gradient of `hidden`. Add to `grad_weight`.
 
-        Returns each token's cross-entropy and z-loss, and the gradient of `hidden`.
+        hidden: (tokens, d_model); targets: (tokens, 1).
         """
         counted = targets != IGNORED
         ids = targets - vocabulary.first_id if vocabulary else targets
-        places = torch.arange(len(targets), device=targets.device)[:, None], ids.clamp(0, len(weight) - 1)
+        columns = ids.clamp(0, len(weight) - 1)
+        places = torch.arange(len(targets), device=targets.device)[:, None], columns
+
         logits = linear(hidden, weight)
-        at_place = at_target = logits[places].float()
+        at_place = logits[places].float()
         if vocabulary is None:
             peak, total = self._exponentiate(logits, None)
             onehot: Tensor | float = 1.0
+            at_target = at_place
         else:
-            peak, total = self._exponentiate(logits, vocabulary.combine(logits.amax(-1, keepdim=True).float(), "max"))
-            onehot = (ids == places[1]).float()  # The target may be in another rank's slice.
+            peak = vocabulary.combine(logits.amax(-1, keepdim=True).float(), "max")
+            peak, total = self._exponentiate(logits, peak)
+            onehot = (ids == columns).float()  # The target may be in another rank's slice.
             total, at_target = vocabulary.combine(torch.stack([total, at_place * onehot]), "sum")
         log_z = peak + total.log()
+
         # The logits' gradient is share × exponentials - onehot. `share` is one number a row, so it goes on the
         # small side of each product, which saves a pass over the logits.
         share = (1 + 2 * self.z_weight * log_z) / total
         logits[places] = ((at_place - peak).exp() - onehot / share).to(logits.dtype)
         factor = share * scale * counted
-        scaled = (hidden * factor).to(hidden.dtype)
-        if logits.dtype == grad_weight.dtype and not uses_onednn(logits, scaled):
-            grad_weight.addmm_(logits.T, scaled)  # Saves a temporary of the weight's size.
-        elif _sums_in_fp32(logits.device):
-            torch.addmm(grad_weight, logits.T, scaled, out_dtype=torch.float32, out=grad_weight)
-        else:
-            self._add(grad_weight, linear(logits.T, scaled.T))
+        self._add_product(grad_weight, logits.T, (hidden * factor).to(hidden.dtype))
+
         losses = torch.cat([log_z - at_target, self.z_weight * log_z.square()], dim=1) * counted
         return losses, (linear(logits, weight.T) * factor).to(hidden.dtype)
+
+    def _add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        """Add a @ b to the fp32 `total`, without a temporary of its size where a kernel allows."""
+        if a.dtype == total.dtype and not uses_onednn(a, b):
+            total.addmm_(a, b)
+        elif _sums_in_fp32(a.device):
+            torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+        else:
+            self._add(total, linear(a, b.T))
 
     def _by_autograd(
         self, hidden: Tensor, targets: Tensor, weight: Tensor, scale: Tensor, grad_weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The same for any loss, at the price of several copies of a chunk's logits."""
-        counted, targets = targets != IGNORED, targets[:, 0].clamp(min=0)
+        """Do the same for any loss, at the price of several copies of a chunk's logits."""
+        counted = targets != IGNORED
+        ids = targets[:, 0].clamp(min=0)
         logits = linear(hidden, weight).float().requires_grad_()
         with torch.enable_grad():
-            z_loss, own = self.z_weight * logits.logsumexp(dim=-1).square(), self._token_loss(logits, targets)
-            require(own.shape == targets.shape, f"train.loss must return one number a token, not {tuple(own.shape)}")
-            [grad_logits] = torch.autograd.grad((own + z_loss).where(counted[:, 0], 0).sum() * scale, logits)
+            z_loss = self.z_weight * logits.logsumexp(dim=-1).square()
+            own_loss = self._token_loss(logits, ids)
+            total = (own_loss + z_loss).where(counted[:, 0], 0).sum() * scale
+            [grad_logits] = torch.autograd.grad(total, logits)
+
         grad_logits = grad_logits.to(hidden.dtype)
         grad_weight += linear(grad_logits.T, hidden.T)
-        losses = torch.stack([cross_entropy(logits, targets), z_loss, own], dim=1).where(counted, 0)
+        losses = torch.stack([cross_entropy(logits, ids), z_loss, own_loss], dim=1).where(counted, 0)
         return losses, linear(grad_logits, weight.T)
-
-
-def token_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """For evaluation: (batch, seq), with 0 where the target is IGNORED."""
-    chunk = chunk_tokens(len(weight), weight.device.type)
-    pairs = zip(hidden.flatten(0, 1).split(chunk), targets.flatten().split(chunk), strict=True)
-    losses = [cross_entropy(linear(h, weight).float(), t) for h, t in pairs]
-    return torch.cat(losses).view_as(targets)

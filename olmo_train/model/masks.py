@@ -21,11 +21,19 @@ class Bands(NamedTuple):
     window: int | None
 
 
+class Scoring(NamedTuple):
+    """The options of `attend`."""
+
+    dropout: float
+    scale: float | None
+    soft_cap: float | None
+
+
 class CustomMask(ABC):
     """A mask that also knows how to attend under it."""
 
     @abstractmethod
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor: ...
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor: ...
 
 
 Mask = Tensor | BlockMask | Bands | CustomMask | None  # None is plain causal attention, which has the fastest kernels
@@ -71,7 +79,7 @@ def sparse_mask(rows: int, places: Tensor, n_keys: int, documents: Tensor | None
 
 
 def make_mask(tokens: Tensor, documents: Tensor | None, window: int | None, sparse: bool) -> Mask:
-    """The kernel for a `sparse` mask needs compiling, and a GPU to train."""
+    """Return the mask for whole sequences. The kernel for a `sparse` one needs compiling, and a GPU to train."""
     batch, seq = tokens.shape
     if documents is None and (window is None or window >= seq):
         return None

@@ -6,15 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from olmo_train.base.blocks import Routing
 from olmo_train.config.model import ModelConfig
 from olmo_train.model.kernels.cpu import linear
 from olmo_train.model.kernels.grouped import grouped_linear, has_grouped_kernel
 from olmo_train.model.layers import Linear, SwiGLU, recomputed
-
-
-class Routing(NamedTuple):
-    logits: Tensor  # (batch, seq, n_experts), in fp32
-    chosen: Tensor  # (batch, seq, top_k)
 
 
 class Routes(NamedTuple):
@@ -31,11 +27,11 @@ class Routes(NamedTuple):
         return cls(order, order.argsort(), ends)
 
     def spread(self, x: Tensor, top_k: int) -> Tensor:
-        """From (tokens, width) to (routes, width)."""
+        """Copy each token's row to its routes: from (tokens, width) to (routes, width)."""
         return _Spread.apply(x, self.order, self.inverse, top_k)
 
     def combine(self, rows: Tensor, top_k: int) -> Tensor:
-        """From (routes, width) to each token's sum."""
+        """Sum the rows of each token's routes: from (routes, width) to (tokens, width)."""
         return _Combine.apply(rows, self.order, self.inverse, top_k)
 
 
@@ -74,8 +70,11 @@ class _Combine(torch.autograd.Function):
 
 def run_experts(x: Tensor, shares: Tensor, routes: Routes, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """x: (tokens, d_model); shares: (tokens, top_k); the weights: (experts, out, in). Return (tokens, d_model)."""
-    top_k, ends = shares.shape[1], routes.ends
-    rows, shares = recomputed(lambda x: routes.spread(x, top_k), x), routes.spread(shares.reshape(-1, 1), 1)
+    top_k = shares.shape[1]
+    ends = routes.ends
+    rows = recomputed(lambda x: routes.spread(x, top_k), x)
+    shares = routes.spread(shares.reshape(-1, 1), 1)
+
     # Weighted before the last product, so that its result need not be kept for the router's gradient.
     hidden = recomputed(
         lambda gated, raised, share: (F.silu(gated) * raised * share).to(gated.dtype),
@@ -93,19 +92,23 @@ class Experts(nn.Module):
 
     def __init__(self, n_experts: int, d_model: int, d_ff: int) -> None:
         super().__init__()
-        self.n_experts, self.d_model, self.d_ff = n_experts, d_model, d_ff
+        self.n_experts = n_experts
+        self.d_model = d_model
+        self.d_ff = d_ff
         self.matrices_by_rows = n_experts
         self.gate = nn.Parameter(torch.empty(n_experts * d_ff, d_model))
         self.up = nn.Parameter(torch.empty(n_experts * d_ff, d_model))
         self.down = nn.Parameter(torch.empty(n_experts * d_model, d_ff))
 
     def unstacked(self, gate: Tensor, up: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        d, ff = self.d_model, self.d_ff
-        return gate.view(-1, ff, d), up.view(-1, ff, d), down.view(-1, d, ff)
+        """Return each as (experts, out, in)."""
+        inward = (-1, self.d_ff, self.d_model)
+        return gate.view(inward), up.view(inward), down.view(-1, self.d_model, self.d_ff)
 
     def mix(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """x: (tokens, d_model); chosen, shares: (tokens, top_k)."""
-        weights, routes = self.unstacked(self.gate, self.up, self.down), Routes.to(chosen, self.n_experts)
+        weights = self.unstacked(self.gate, self.up, self.down)
+        routes = Routes.to(chosen, self.n_experts)
         if not has_grouped_kernel(weights[0]):  # The layer's one wait for the device; its backward pass has none.
             routes = Routes(routes.order, routes.inverse, routes.ends.cpu())
         return run_experts(x, shares, routes, *weights)
@@ -119,13 +122,17 @@ class Router(Linear):
 
 
 class MixtureOfExperts(nn.Module):
+    tensor_split: ClassVar = {"shared": "branch"}  # Each tensor rank routes its own positions.
     balance_bias: Tensor | None
 
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
         moe = config.moe
         assert moe
-        self.top_k, self.by_sigmoid, self.renormalise = moe.top_k, moe.score == "sigmoid", moe.renormalises
+        self.top_k = moe.top_k
+        self.by_sigmoid = moe.score == "sigmoid"
+        self.renormalise = moe.renormalises
+
         self.router = Router(config.d_model, moe.n_experts)
         self.experts = Experts(moe.n_experts, config.d_model, config.expert_width)
         self.shared = SwiGLU(config, layer, moe.shared_d_ff) if moe.shared_d_ff else None
@@ -138,11 +145,20 @@ class MixtureOfExperts(nn.Module):
         """x: (batch, seq, d_model)."""
         logits = self.router(x)
         scores = logits.sigmoid() if self.by_sigmoid else logits.softmax(dim=-1)
+
         # The bias decides which experts are chosen, and not how much each counts.
-        chosen = (scores if self.balance_bias is None else scores + self.balance_bias).topk(self.top_k).indices
+        biased = scores if self.balance_bias is None else scores + self.balance_bias
+        chosen = biased.topk(self.top_k).indices
         shares = scores.gather(-1, chosen)
         if self.renormalise:
             shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
+
         out = self.experts.mix(x.flatten(0, 1), chosen.flatten(0, 1), shares.flatten(0, 1)).view_as(x)
         routing = Routing(logits.clone(), chosen)  # FSDP warns of a block that returns a view.
-        return out if self.shared is None else out + self.shared(x), routing
+        if self.shared is not None:
+            out = out + self.shared(x)
+        return out, routing
+
+
+def mixture_in(block: nn.Module) -> MixtureOfExperts | None:
+    return next((child for child in block.children() if isinstance(child, MixtureOfExperts)), None)

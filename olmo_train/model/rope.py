@@ -13,13 +13,16 @@ _POSITIONS_AT_ONCE = 1 << 16  # The fp64 temporaries are five times the size of 
 
 
 def _frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> tuple[Tensor, float]:
-    """Radians a position for each pair, and the factor on cos and sin."""
+    """Return each pair's radians a position, and the factor on cos and sin."""
     pairs = torch.arange(head_dim // 2, dtype=torch.float64, device="cpu")
     frequencies = theta ** (-2 * pairs / head_dim)
     if scaling is None:
         return frequencies, 1.0
-    factor, original = scaling.factor or 1.0, scaling.original_seq_len or 1
-    stretched, magnitude = torch.ones_like(pairs), 1.0  # 1 where a frequency is divided by the whole factor
+
+    factor = scaling.factor or 1.0
+    original = scaling.original_seq_len or 1
+    stretched = torch.ones_like(pairs)  # 1 where a frequency is divided by the whole factor
+    magnitude = 1.0
     if scaling.name == "llama3":
         turns = frequencies * original / (2 * math.pi)
         stretched = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
@@ -40,7 +43,9 @@ class RopeTable(nn.Module):
 
     def __init__(self, length: int, head_dim: int, theta: float, scaling: RopeScaling | None) -> None:
         super().__init__()
-        self.head_dim, self.theta, self.scaling = head_dim, theta, scaling
+        self.head_dim = head_dim
+        self.theta = theta
+        self.scaling = scaling
         self.register_buffer("table", torch.empty(length, 2, head_dim // 2, dtype=torch.float32), persistent=False)
         self.built = False
 
@@ -62,7 +67,7 @@ class RopeTable(nn.Module):
         return self
 
     def forward(self, positions: Tensor | int) -> Tensor:
-        """The rows for `positions` (batch, seq), or for that many first ones: (batch, seq, 2, head_dim / 2)."""
+        """Return the rows for `positions` (batch, seq), or for that many first ones: (batch, seq, 2, head_dim / 2)."""
         if not self.built and not self.table.is_meta:
             raise RuntimeError("the RoPE table is not built: call the model's reset_parameters() after to_empty()")
         if isinstance(positions, Tensor):
@@ -72,9 +77,29 @@ class RopeTable(nn.Module):
         return self.table[None, :positions]
 
 
-def rotate(x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
-    """x: (batch, seq, heads, head_dim); rope: (batch or 1, seq, 2, head_dim / 2). Computed in fp32."""
-    cos, sin = rope[:, :, None, 0], rope[:, :, None, 1]
+def rotate(x: Tensor, rope: Tensor, interleaved: bool = False, *, size: int | None = None) -> Tensor:
+    """Turn each pair of a head's first `size` elements by its position's angle, in fp32. The rest pass unchanged.
+
+    x: (batch, seq, heads, any size); rope: (batch or 1, seq, 2, head_dim / 2). By default `size` is as much as both
+    have. A smaller one gets the frequencies of a head of that size, and so must divide `head_dim`.
+    """
+    head_dim = 2 * rope.shape[-1]
+    size = size or min(x.shape[-1], head_dim)
+    if size % 2 or head_dim % size or size > x.shape[-1]:
+        raise ValueError(
+            f"cannot rotate {size} of a head's {x.shape[-1]} elements: their number must be even, and divide "
+            f"model.head_dim ({head_dim})"
+        )
+    if size < head_dim:
+        rope = rope[..., :: head_dim // size]
+    if size < x.shape[-1]:
+        return torch.cat([_turn(x[..., :size], rope, interleaved), x[..., size:]], dim=-1)
+    return _turn(x, rope, interleaved)
+
+
+def _turn(x: Tensor, rope: Tensor, interleaved: bool) -> Tensor:
+    cos = rope[:, :, None, 0]
+    sin = rope[:, :, None, 1]
     pair_dim = -1 if interleaved else -2
     a, b = x.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_dim)
     return torch.stack((a * cos - b * sin, b * cos + a * sin), dim=pair_dim).flatten(-2).to(x.dtype)

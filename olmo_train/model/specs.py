@@ -59,16 +59,31 @@ def _role_by_class(owner: nn.Module, name: str, parameter: Tensor, ends_a_branch
     return "gain" if parameter.ndim == 1 else "other"
 
 
-def _last_projection(modules: Iterable[nn.Module], d_model: int) -> list[nn.Module]:
-    """Return the last linear layer that leads to the residual stream, if there is one."""
-    to_stream = [module for module in modules if isinstance(module, nn.Linear) and module.out_features == d_model]
-    return [*to_stream[-1:]]
+def _branch_ends(part: nn.Module, layer: int, config: ModelConfig) -> list[nn.Module]:
+    """Return the linear layers that end a branch of a block: in each, the last that leads to the residual stream.
+
+    A child that holds other modules counts as a branch, and so do the block's remaining children together.
+    """
+    known = config.layer_parts(layer)
+    branches = []
+    remaining = []
+    for name, child in part.named_children():
+        if name in known or list(child.children()):
+            branches.append(list(child.modules()))
+        else:
+            remaining.append(child)
+
+    ends: list[nn.Module] = []
+    for modules in [*branches, remaining]:
+        to_stream = [linear for linear in modules if isinstance(linear, nn.Linear)]
+        ends += [linear for linear in to_stream if linear.out_features == config.d_model][-1:]
+    return ends
 
 
 def specs_of(part: nn.Module, prefix: str, layer: int | None, config: ModelConfig) -> dict[str, ParamSpec]:
-    """Return the spec of each parameter of one part of a model, such as an MLP, under its full name."""
+    """Return the spec of each parameter of a block, or of an end of the model, under its full name."""
     declared = _declared_roles(part)
-    outputs = _last_projection(part.modules(), config.d_model)
+    outputs = [] if layer is None else _branch_ends(part, layer, config)
     # A tied head cannot be scaled apart from the embedding, so the gain before it is.
     scales_logits = prefix == "norm" and config.tie_embeddings
 

@@ -1,197 +1,208 @@
-"""One decoder that is, by config, an OLMo, a Llama or a Qwen, dense, sparse or hybrid."""
+"""One decoder that is, by config, an OLMo, a Llama or a Qwen, dense, sparse or hybrid.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import partial
-from typing import Any, cast
+It embeds the tokens, runs blocks that each map `(x, inputs)` to a `BlockOutput`, and ends in a `Readout`.
+"""
 
-import torch
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from olmo_train.base.errors import require
+from olmo_train.base.blocks import BlockInputs, BlockOutput, as_block_output
 from olmo_train.base.params import ParamSpec
 from olmo_train.base.pieces import piece_of
-from olmo_train.base.registry import named_by
 from olmo_train.config.model import ModelConfig
-from olmo_train.model.attention import LayerCache
+from olmo_train.config.part import Part
+from olmo_train.model.block import in_dtype_of
+from olmo_train.model.building import build_module, given_values
 from olmo_train.model.init import initialise
 from olmo_train.model.kernels.cpu import linear
 from olmo_train.model.layers import Embedding, Head, Norm
-from olmo_train.model.masks import Mask, dense_mask, make_mask
-from olmo_train.model.moe import Routing
-from olmo_train.model.plugins import build_part, initial_values
+from olmo_train.model.masks import Mask, make_mask
+from olmo_train.model.readout import Readout
 from olmo_train.model.rope import RopeTable
 from olmo_train.model.specs import check_role_names, specs_of
 
-# What an attention module is given, of these, is what its `forward` has parameters for.
-ATTENTION_INPUTS = ("rope", "mask", "cache", "positions", "documents")
+
+class Text(NamedTuple):
+    """What a forward pass reads. Each is (batch, seq)."""
+
+    tokens: Tensor
+    positions: Tensor | None = None  # By default they count from 0.
+    documents: Tensor | None = None  # Attention stays within equal ids.
 
 
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int = 0) -> None:
-        super().__init__()
-        attention = config.part_name("attention", layer)
-        self.norm_first = config.norms_first(layer)
-        self.dropout, self.is_sparse = config.dropout, layer in config.sparse_layers
-        self.attention = build_part("attention", config, layer)
-        self.attention_norm = Norm(config, config.d_model, config.norm_affine)
-        self.mlp = build_part("mlp", config, layer)
-        self.mlp_norm = Norm(config, config.d_model, config.norm_affine)
-        self.attention_inputs = tuple(named_by(self.attention.forward, dict.fromkeys(ATTENTION_INPUTS)))
-        self.mlp_inputs = tuple(named_by(self.mlp.forward, {"documents": None}))
-        self.plugin_kinds = tuple(kind for kind in ("attention", "mlp") if config.is_plugin(kind, layer))
-        self.recompute = False  # activation checkpointing; a flag, so that it cannot rename parameters
-        slides_unmasked = config.slides(layer) and "mask" not in self.attention_inputs
-        require(not slides_unmasked, f"model.sliding_window needs the attention {attention!r} to take `mask`")
+class ForwardPass:
+    """What the caller decides about one forward pass. Training and generation each have a subclass."""
 
-    def forward(
-        self,
-        x: Tensor,
-        rope: Tensor,
-        mask: Mask,
-        cache: LayerCache | None = None,
-        positions: Tensor | None = None,
-        documents: Tensor | None = None,
-    ) -> Any:
-        """x: (batch, seq, d_model). Return the same, and from a block with experts, their `Routing` beside it."""
-        if self.recompute and self.training:
-            return checkpoint(self.branches, x, rope, mask, cache, positions, documents, use_reentrant=False)
-        return self.branches(x, rope, mask, cache, positions, documents)
+    def __init__(self, head: Callable[[Tensor, Tensor], Any] = linear) -> None:
+        """`head` is given the last hidden state and the head's weight. The default makes the logits."""
+        self.head = head
 
-    def branches(self, x: Tensor, *inputs: Any) -> Any:
-        offered = dict(zip(ATTENTION_INPUTS, inputs, strict=True))
-        wanted = {name: offered[name] for name in self.attention_inputs}
-        x = self._add(x, self._branch("attention", self.attention_norm, x, wanted), self.attention_norm)
-        if not self.is_sparse:
-            return self._add(
-                x, self._branch("mlp", self.mlp_norm, x, {n: offered[n] for n in self.mlp_inputs}), self.mlp_norm
-            )
-        out, routing = self.mlp(self.mlp_norm(x) if self.norm_first else x)
-        return self._add(x, out, self.mlp_norm), routing
+    def mask(self, text: Text, window: int | None, training: bool) -> Mask:
+        return make_mask(text.tokens, text.documents, window, sparse=text.tokens.is_cuda and training)
 
-    def _branch(self, kind: str, norm: nn.Module, x: Tensor, inputs: dict[str, Any]) -> Tensor:
-        branch_input = norm(x) if self.norm_first else x
-        # Weights come in the compute dtype, but a plug-in's buffers, and what it computes from them, are fp32.
-        mixes_dtypes = kind in self.plugin_kinds and x.dtype != torch.float32
-        with torch.autocast(x.device.type, x.dtype) if mixes_dtypes else nullcontext():
-            return getattr(self, kind)(branch_input, **inputs).to(x.dtype)
+    def before_block(self, layer: int, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, BlockInputs]:
+        return x, inputs
 
-    def _add(self, x: Tensor, out: Tensor, norm: nn.Module) -> Tensor:
-        out = out if self.norm_first else norm(out)
-        return x + (F.dropout(out, self.dropout) if self.dropout and self.training else out)
+    def after_block(self, layer: int, output: BlockOutput) -> Tensor:
+        return output.x
+
+    def read(self, readout: Readout) -> Any:
+        """Return the result of the pass. This runs inside the model, where a sharded head is gathered."""
+        return self.head(*readout.whole())
+
+
+class BuiltPart(NamedTuple):
+    layer: int
+    name: str  # of the module in the model, such as "blocks.0.mlp"
+    part: Part
+    module: nn.Module
 
 
 class Transformer(nn.Module):
-    """Built on a real device, it is ready to use. Built on `meta`, it needs `reset_parameters()` once it
-    has storage."""
+    """Built on a real device, it is ready to use. Built on `meta`, it needs storage and `reset_parameters()`."""
 
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
         super().__init__()
-        self.config, self.seed = config, seed
+        self.config = config
+        self.seed = seed
+        layers = range(config.n_layers)
+        block_parts = [config.layer_parts(layer)[""] for layer in layers]
+
         self.embedding = Embedding(config.n_logits, config.d_model)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.blocks = nn.ModuleList(build_module(block_parts[layer], config, layer) for layer in layers)
         self.norm = Norm(config, config.d_model, config.norm_affine)
         # With tying there is no second parameter, so there is no tie that sharding could break.
         self.head = None if config.tie_embeddings else Head(config.d_model, config.n_logits)
-        table = (config.context, int(config.head_dim), config.rope.theta)
-        self.rope = RopeTable(*table, config.rope.scaling)
-        # A window never sees far, so sliding layers keep the unscaled frequencies, as in OLMo-3.
-        self.window_rope = RopeTable(*table, None) if config.sliding_window and config.rope.scaling else None
-        check_role_names(self.modules())
-        self.specs: dict[str, ParamSpec] = {}
-        for prefix, layer, part in self._parts():
-            self.specs |= specs_of(part, prefix, layer, config)
+
+        self.rope = RopeTable(config.context, config.head_size, config.rope.theta, config.rope.scaling)
+        self.window_rope = None
+        if config.sliding_window and config.rope.scaling:
+            # A window never sees far, so sliding layers keep the unscaled frequencies, as in OLMo-3.
+            self.window_rope = RopeTable(config.context, config.head_size, config.rope.theta, None)
+
+        self._windows = [config.sliding_window if config.slides(layer) else None for layer in layers]
+        self._is_native = [part.is_native for part in block_parts]
+        self.specs = self._parameter_specs()
         if not self.embedding.weight.is_meta:
             self.reset_parameters()
-
-    def _parts(self) -> Iterator[tuple[str, int | None, nn.Module]]:
-        """Yield the name, the layer and the module of each child, with a block's own children in its place."""
-        for name, child in self.named_children():
-            if child is not self.blocks:
-                yield name, None, child
-                continue
-            for layer, block in self.blocks.named_children():
-                yield from ((f"blocks.{layer}.{kind}", int(layer), part) for kind, part in block.named_children())
-
-    def reset_parameters(self) -> None:
-        """Set every parameter and buffer of the whole model, sharded or not."""
-        self._initialise(dict(self.named_parameters()) | dict(self.named_buffers()))
-
-    def build_tables(self) -> None:
-        """Set the buffers alone, for a model whose parameters will be loaded."""
-        self._initialise(dict(self.named_buffers()))
-
-    def _initialise(self, tensors: dict[str, Tensor]) -> None:
-        for prefix, layer, part in self._parts():
-            kind, values = prefix.rpartition(".")[2], dict.fromkeys(name for name, _ in part.named_parameters())
-            if isinstance(part, RopeTable):
-                part.build()
-            elif layer is not None and self.config.is_plugin(kind, layer):
-                values |= initial_values(kind, self.config, layer, self.seed)
-            elif hasattr(part, "fixed_values"):
-                values |= part.fixed_values()  # type: ignore[operator]
-            for own_name, value in values.items():
-                if (name := f"{prefix}.{own_name}") in tensors:
-                    piece = piece_of(tensors[name])
-                    if value is None:
-                        initialise(piece, name, self.specs[name], self.config, self.seed)
-                    else:
-                        piece.local.copy_(value[piece.slices])
-
-    def each_block(self) -> Iterable[Block]:
-        """Those of another pipeline stage are left out."""
-        return cast(Iterable[Block], self.blocks.children())
 
     def forward(
         self,
         tokens: Tensor,
         *,
         documents: Tensor | None = None,
-        caches: Sequence[LayerCache] | None = None,
         positions: Tensor | None = None,
-        head: Callable[[Tensor, Tensor], Any] = linear,
-        mask_for: Callable[[Tensor, Tensor | None, int | None], Mask] | None = None,
-        hidden: Tensor | None = None,
-        layers: range | None = None,
-        to_logits: bool = True,
-        on_routing: Callable[[int, Tensor, Routing], Tensor] | None = None,
+        forward_pass: ForwardPass | None = None,
     ) -> Any:
-        """tokens, documents, positions: (batch, seq). Return logits, (batch, seq, embedding_size).
+        """tokens, documents, positions: (batch, seq). Return the logits, or whatever `forward_pass` reads."""
+        text = Text(tokens, positions, documents)
+        forward_pass = forward_pass or ForwardPass()
 
-        `documents` keeps attention within equal ids. `positions` count from 0 by default; `caches` need them.
-        `head` replaces the last product, of the hidden state and the head's weight, and `mask_for` the making of a
-        mask from the tokens, the documents and a window. A part of the model starts from `hidden`, runs `layers`,
-        and without `to_logits` returns the hidden state. `on_routing` is given the number, the output and the
-        routing of each block with experts, and returns that output.
-        """
-        config, x = self.config, hidden
-        if x is None:
-            dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
-            x = F.dropout(self.embedding(tokens), dropout, self.training)
-        mask_for = mask_for or partial(make_mask, sparse=tokens.is_cuda and self.training)
-        rope_and_mask: dict[bool, tuple[Tensor, Any]] = {}  # for the full layers, and for the sliding ones
-        for layer in range(config.n_layers) if layers is None else layers:
-            if (slides := config.slides(layer)) not in rope_and_mask:
-                table = (self.window_rope or self.rope) if slides else self.rope
-                window = config.sliding_window if slides else None
-                if caches is not None and positions is not None:
-                    mask: Mask = dense_mask(positions, caches[0].capacity, None, window)
-                else:
-                    mask = mask_for(tokens, documents, window)
-                rope_and_mask[slides] = table(tokens.shape[1] if positions is None else positions), mask
-            if caches is None:
-                x = self.blocks[layer](x, *rope_and_mask[slides], None, positions, documents)
-            else:
-                # The layers, each with its cache, may be spread over devices.
-                x, rope, mask, at = (t.to(caches[layer].device) for t in (x, *rope_and_mask[slides], positions))  # type: ignore[union-attr]
-                x = self.blocks[layer](x, rope, mask, caches[layer], at)
-            if layer in config.sparse_layers:
-                x = on_routing(layer, *x) if on_routing else x[0]
-        if not to_logits:
-            return x
+        stream = BlockOutput(self.embed(tokens))
+        stream = self.run_blocks(stream, text, range(self.config.n_layers), forward_pass)
+        return self.read_out(stream.x, forward_pass)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        config = self.config
+        dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
+        return F.dropout(self.embedding(tokens), dropout, self.training)
+
+    def run_blocks(self, stream: BlockOutput, text: Text, layers: range, forward_pass: ForwardPass) -> BlockOutput:
+        """Return the residual stream after these layers, with all that has been carried so far."""
+        x = stream.x
+        carry = stream.carry
+        by_window: dict[int | None, tuple[Tensor, Mask]] = {}  # Layers with one window share RoPE's rows and a mask.
+        for layer in layers:
+            window = self._windows[layer]
+            if window not in by_window:
+                by_window[window] = self._rope_rows(text, window), forward_pass.mask(text, window, self.training)
+            rope, mask = by_window[window]
+
+            inputs = BlockInputs(rope, mask, text.positions, text.documents, text.tokens, dict(carry))
+            output = self._run_block(layer, *forward_pass.before_block(layer, x, inputs))
+            x = forward_pass.after_block(layer, output)
+            carry = carry | output.carry
+        return BlockOutput(x, carry)
+
+    def read_out(self, x: Tensor, forward_pass: ForwardPass) -> Any:
+        """Return what `forward_pass` reads from the last hidden state. The ends may be on other devices than `x`."""
         weight = (self.head or self.embedding).weight
-        x = self.norm(x if self.norm.weight is None else x.to(self.norm.weight.device)).to(weight.device)
-        x = x if config.logit_scale == 1 else x * config.logit_scale
-        return head(x, weight) if self.head is None else self.head(x, head)
+        if self.norm.weight is not None:
+            x = x.to(self.norm.weight.device)
+        hidden = self.norm(x).to(weight.device)
+        if self.config.logit_scale != 1:
+            hidden = hidden * self.config.logit_scale
+
+        def read(hidden: Tensor, weight: Tensor) -> Any:
+            return forward_pass.read(self.make_readout(hidden, weight))
+
+        return read(hidden, weight) if self.head is None else self.head(hidden, read)
+
+    def make_readout(self, hidden: Tensor, weight: Tensor) -> Readout:
+        """Tensor parallelism replaces this."""
+        return Readout(hidden, weight, self.config.vocab_size)
+
+    def _rope_rows(self, text: Text, window: int | None) -> Tensor:
+        table = self.window_rope if window and self.window_rope else self.rope
+        return table(text.tokens.shape[1] if text.positions is None else text.positions)
+
+    def _run_block(self, layer: int, x: Tensor, inputs: BlockInputs) -> BlockOutput:
+        if self._is_native[layer]:
+            return as_block_output(self.blocks[layer](x, inputs))
+        with in_dtype_of(x):
+            output = as_block_output(self.blocks[layer](x, inputs))
+        return output._replace(x=output.x.to(x.dtype))
+
+    # What the model is made of
+
+    def each_block(self) -> Iterator[tuple[int, nn.Module]]:
+        """Yield each layer's number and its block. Those of other pipeline ranks are left out."""
+        for number, block in self.blocks.named_children():
+            yield int(number), block
+
+    def each_part(self) -> Iterator[BuiltPart]:
+        """Yield each of those blocks, and after it the parts that it is made of."""
+        for layer, block in self.each_block():
+            for path, part in self.config.layer_parts(layer).items():
+                yield BuiltPart(layer, f"blocks.{layer}.{path}".rstrip("."), part, block.get_submodule(path))
+
+    def _parameter_specs(self) -> dict[str, ParamSpec]:
+        check_role_names(self.modules())
+        specs = specs_of(self.embedding, "embedding", None, self.config)
+        for layer, block in self.each_block():
+            specs |= specs_of(block, f"blocks.{layer}", layer, self.config)
+        specs |= specs_of(self.norm, "norm", None, self.config)
+        if self.head is not None:
+            specs |= specs_of(self.head, "head", None, self.config)
+        return specs
+
+    # Initial values
+
+    def reset_parameters(self) -> None:
+        """Set every parameter and buffer of the whole model, sharded or not."""
+        self._initialise(dict(chain(self.named_parameters(), self.named_buffers())))
+
+    def build_tables(self) -> None:
+        """Set the buffers alone, for a model whose parameters will be loaded."""
+        self._initialise(dict(self.named_buffers()))
+
+    def _initialise(self, unset: dict[str, Tensor]) -> None:
+        """Fill these tensors with the values that their parts give, and draw the other parameters by `model.init`."""
+        for table in (self.rope, self.window_rope):
+            if table is not None:
+                table.build()
+
+        for built in self.each_part():
+            values = given_values(built.part, built.module, self.config, built.layer, self.seed)
+            for own_name, value in values.items():
+                if (name := f"{built.name}.{own_name}") in unset:
+                    piece = piece_of(unset.pop(name))
+                    piece.local.copy_(value[piece.slices])
+
+        for name, tensor in unset.items():
+            if name in self.specs:
+                initialise(piece_of(tensor), name, self.specs[name], self.config, self.seed)

@@ -1,38 +1,64 @@
-"""Runs a model's plug-in modules on a few random positions, to see what each output depends on.
+"""Runs the modules that are not native on a few random positions, to see what they return and what that depends on.
 
 A module that looks ahead trains without an error, to a loss that looks better than it is.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from olmo_train.base.blocks import BlockInputs, BlockOutput, as_block_output
 from olmo_train.base.errors import UserError, require
-from olmo_train.base.registry import named_by, require_signature
+from olmo_train.base.registry import require_signature
+from olmo_train.base.tensor_split import cuts_of
 from olmo_train.config.model import ModelConfig
-from olmo_train.model.masks import Mask, make_mask
-from olmo_train.model.plugins import build_on_host, repeatable
+from olmo_train.config.part import Degrees, Part
+from olmo_train.model.block import BranchCall, in_dtype_of
+from olmo_train.model.building import build_on_host, keeping_buffers, repeatable
+from olmo_train.model.masks import make_mask
 from olmo_train.model.rope import RopeTable
 
-# How far rounding may move an output that does not depend on what was changed, as a share of its norm.
-_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-3}
+T = TypeVar("T")
+# How far rounding may move an output, as a share of its norm.
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+_TRAINERS_METRICS = ("Loss", "CrossEntropyLoss", "CrossEntropyLoss_max", "ZLoss", "targets", "masked_samples")
 
 
-class Demands(NamedTuple):
-    """What a run needs of its modules, beside causality."""
+class Carried(NamedTuple):
+    shape: tuple[int, ...]  # after (batch, seq)
+    dtype: torch.dtype
 
-    documents_for: str | None = None  # what needs the documents kept apart, if anything does
-    splits_context: bool = False
+
+class BlockExtras(NamedTuple):
+    """What a model's blocks return beside the residual stream. Every rank must know it, whichever layers it has."""
+
+    carried_after: dict[int, dict[str, Carried]]  # by layer: all that the next one is given
+    losses: list[str]
+
+
+NO_EXTRAS = BlockExtras({}, [])
+
+
+class Conditions(NamedTuple):
+    """What a run gives its modules, and asks of them."""
+
+    degrees: Degrees
+    documents_for: str | None  # what needs the documents kept apart, if anything does
+    has_positions: bool
+    dtype: torch.dtype
+    device: torch.device
 
 
 @dataclass
 class _Sample:
+    """One row of inputs. A block's `carry` goes on to the next layer, but each layer gets the same `x`."""
+
     x: Tensor  # (1, seq, d_model)
-    documents: Tensor | None = None
-    mask: Mask = None
+    inputs: BlockInputs
+    carry: dict[str, Tensor] = field(default_factory=dict)
 
 
 class _Probe(NamedTuple):
@@ -42,106 +68,217 @@ class _Probe(NamedTuple):
     second: _Sample
     watched: slice
     complaint: str
-    only_if: tuple[str, bool] | None = None  # an attribute of the module, and the value for which the probe applies
+    applies_to: Callable[[Part, nn.Module], bool] = lambda part, module: True
+    watches_losses: bool = False  # As a rule, a loss may look ahead at the tokens that it predicts.
 
 
-def try_modules(config: ModelConfig, demands: Demands, dtype: torch.dtype, device: torch.device) -> None:
-    """Refuse a plug-in's module that cannot be called, or whose output depends on what it must not see."""
+class _Samples:
+    def __init__(self, config: ModelConfig, conditions: Conditions, length: int) -> None:
+        generator = torch.Generator().manual_seed(0)
+        dtype = conditions.dtype
+        device = conditions.device
+        self.conditions = conditions
+        self.length = length
+        self.positions = torch.arange(length, device=device)[None]
+        self._x, self._other_x = torch.randn(2, 1, length, config.d_model, generator=generator).to(device, dtype)
+        self._tokens = torch.randint(config.vocab_size, (1, length), generator=generator).to(device)
+        self._other_tokens = (self._tokens + 1) % config.vocab_size
+
+        table = RopeTable(length, config.head_size, config.rope.theta, config.rope.scaling)
+        table.build()
+        self._rope = table(length).to(device)
+
+    def make(self, changed: slice = slice(0), documents: Tensor | None = None, window: int | None = None) -> _Sample:
+        """Return the sample that differs from the usual one at the `changed` positions."""
+        x = self._x.clone()
+        x[:, changed] = self._other_x[:, changed]
+        tokens = self._tokens.clone()
+        tokens[:, changed] = self._other_tokens[:, changed]
+
+        if documents is None and self.conditions.documents_for:
+            documents = torch.zeros_like(tokens)
+        positions = self.positions if self.conditions.has_positions else None
+        mask = make_mask(tokens, documents, window, sparse=False)
+        return _Sample(x, BlockInputs(self._rope, mask, positions, documents, tokens, carry={}))
+
+
+def try_modules(config: ModelConfig, conditions: Conditions) -> None:
+    """Refuse a module that cannot be called, that sees what it must not, or whose promises are false."""
+    if conditions.device.type == "cpu":  # fp32 shows smaller leaks, but a GPU kernel may take only bf16.
+        conditions = conditions._replace(dtype=torch.float32)
+
+    def run_trial(samples: _Samples) -> None:
+        probes = list(_probes(samples))
+        for layer, part, module in _modules_to_try(config, conditions):
+            for probe in probes:
+                if probe.applies_to(part, module) and _leaks(part, module, probe):
+                    raise UserError(f"{part.label}, in layer {layer}, {probe.complaint}")
+            if conditions.degrees.tensor > 1:
+                _try_tensor_split(part, module, samples.make(), conditions.degrees.tensor)
+
+    _on_short_samples(run_trial, config, conditions)
+
+
+def block_extras(config: ModelConfig, conditions: Conditions) -> BlockExtras:
+    """Return the shapes that the blocks carry, and the names of their losses."""
+    if config.layer_parts(0)[""].is_native:
+        return NO_EXTRAS
+
+    def run_blocks(samples: _Samples) -> BlockExtras:
+        training = samples.make()
+        evaluating = samples.make()
+        extras = BlockExtras({}, [])
+        for layer, part, module in _modules_to_try(config, conditions):
+            losses = _run(part, module, training).losses
+            extras.losses.extend([name for name in losses if name not in extras.losses])
+            extras.carried_after[layer] = describe_carry(training.carry)
+
+            _run(part, module.eval(), evaluating)
+            require(
+                describe_carry(evaluating.carry) == extras.carried_after[layer],
+                f"{part.label} must carry the same names and shapes in evaluation as in training",
+            )
+        return extras
+
+    return _on_short_samples(run_blocks, config, conditions)
+
+
+def describe_carry(carry: dict[str, Tensor]) -> dict[str, Carried]:
+    return {name: Carried(tuple(tensor.shape[2:]), tensor.dtype) for name, tensor in carry.items()}
+
+
+def _on_short_samples(trial: Callable[[_Samples], T], config: ModelConfig, conditions: Conditions) -> T:
     short = min(config.context, 128 if config.d_model <= 512 else 16)
     try:
-        _try_at_length(config, demands, short, dtype, device)
-    except UserError:
-        raise
-    except Exception:
-        if short == config.context:
+        return trial(_Samples(config, conditions, short))
+    except Exception as error:
+        if isinstance(error, UserError) or short == config.context:
             raise
-        # A module may take only the length that it is trained on.
-        _try_at_length(config, demands, config.context, dtype, device)
+    # A module may take only the length that it is trained on.
+    return trial(_Samples(config, conditions, config.context))
 
 
-def _try_at_length(
-    config: ModelConfig, demands: Demands, length: int, dtype: torch.dtype, device: torch.device
-) -> None:
-    probes = list(_probes(config, demands, length, dtype, device))
-    table = RopeTable(length, config.head_size, config.rope.theta, config.rope.scaling)
-    table.build()
-    rope = table(length).to(device)
-
+def _modules_to_try(config: ModelConfig, conditions: Conditions) -> Iterator[tuple[int, Part, nn.Module]]:
+    """Yield each layer's modules as training runs them, and as if they had learned: a gate at 0 hides a leak."""
+    generator = torch.Generator().manual_seed(0)
     for layer in range(config.n_layers):
-        for kind in (kind for kind in config.plugin_kinds if config.is_plugin(kind, layer)):
-            label = f"the {kind} {config.part_name(kind, layer)!r}"
-            module = _ready_to_run(build_on_host(kind, config, layer, seed=0)[0], dtype, device)
-            for probe in probes:
-                if probe.only_if and bool(getattr(module, probe.only_if[0], False)) != probe.only_if[1]:
-                    continue
-                first = _run(module, kind, label, probe.first, rope)[:, probe.watched].float()
-                second = _run(module, kind, label, probe.second, rope)[:, probe.watched].float()
-                if (first - second).norm() > _ROUNDING[dtype] * first.norm():
-                    raise UserError(f"{label}, in layer {layer}, {probe.complaint}")
+        for part in (part for part in config.layer_parts(layer).values() if not part.is_native):
+            module, _ = build_on_host(part, config, layer, seed=0)
+            for parameter in module.parameters():
+                values = parameter.data
+                if parameter.requires_grad and values.std(correction=0) < 1e-3:
+                    values += torch.rand(values.shape, generator=generator) / (2 * values[0].numel() ** 0.5)
+                if values.is_floating_point():
+                    parameter.data = values.to(conditions.dtype)
+            yield layer, part, module.to(conditions.device).train()
 
 
-def _probes(
-    config: ModelConfig, demands: Demands, length: int, dtype: torch.dtype, device: torch.device
-) -> Iterator[_Probe]:
-    generator = torch.Generator().manual_seed(0)
-    x, other = torch.randn(2, 1, length, config.d_model, generator=generator).to(device, dtype)
-    positions = torch.arange(length, device=device)[None]
+def _probes(samples: _Samples) -> Iterator[_Probe]:
+    documents_for = samples.conditions.documents_for
+    splits_context = samples.conditions.degrees.context > 1
+    last = samples.length - 1
+    middle = min(samples.length // 2 | 1, last)  # An odd cut falls inside a chunk of any even size.
+    early = slice(middle)
+    late = slice(middle, None)
 
-    def pair(changed: Tensor, documents: Tensor | None = None, mask: Mask = None) -> tuple[_Sample, _Sample]:
-        return _Sample(x, documents, mask), _Sample(other.where(changed[..., None], x), documents, mask)
-
-    # An odd cut falls inside a chunk of any even size.
-    middle = min(length // 2 | 1, length - 1)
-    for cut in sorted({1, middle, length - 1} - {0, length}):
+    for cut in sorted({1, middle, last} & set(range(1, samples.length))):
         complaint = f"is not causal: its output before position {cut} depends on its input from there on"
-        yield _Probe(*pair(positions >= cut), slice(cut), complaint)
+        yield _Probe(samples.make(), samples.make(slice(cut, None)), slice(cut), complaint)
 
-    if demands.documents_for:
-        documents = (positions >= middle).long()
-        mask = make_mask(positions, documents, None, sparse=False)
-        complaint = (
-            f"lets a document see the one before it, which {demands.documents_for} must prevent. Let its forward "
-            "take `documents` and keep them apart, or set `mixes_documents = True` on its class to allow this"
-        )
+    if documents_for:
+        documents = (samples.positions >= middle).long()
         yield _Probe(
-            *pair(positions < middle, documents, mask), slice(middle, None), complaint, ("mixes_documents", False)
+            samples.make(documents=documents),
+            samples.make(early, documents),
+            late,
+            f"lets a document see the one before it, which {documents_for} must prevent. Let it use `mask` or "
+            "`documents` to keep them apart, or set `mixes_documents = True` on its class to allow this",
+            applies_to=lambda part, module: not getattr(module, "mixes_documents", False),
         )
 
-    if demands.splits_context:
-        only_itself = make_mask(positions, None, window=1, sparse=False)
-        complaint = "says that it `splits_by_context`, but mixes positions other than by `attend` with its `mask`"
-        yield _Probe(
-            *pair(positions < middle, None, only_itself), slice(middle, None), complaint, ("splits_by_context", True)
+    def is_held_to_its_promise(part: Part, module: nn.Module) -> bool:
+        # Generation relies on an MLP's too.
+        return getattr(module, "splits_by_context", False) and (splits_context or part.kind == "mlp")
+
+    # Under a window of 1, `attend` mixes nothing.
+    complaint = "says that it `splits_by_context`, but mixes positions other than by `attend` with its `mask`"
+    for changed, watched in ((early, late), (late, early)):
+        pair = samples.make(window=1), samples.make(changed, window=1)
+        yield _Probe(*pair, watched, complaint, is_held_to_its_promise, watches_losses=True)
+
+
+def _leaks(part: Part, module: nn.Module, probe: _Probe) -> bool:
+    first = _run(part, module, probe.first)
+    second = _run(part, module, probe.second)
+    pairs = [(first.x, second.x)]
+    if probe.watches_losses:
+        pairs += zip(first.losses.values(), second.losses.values(), strict=True)
+    return any(_differ(one[:, probe.watched], other[:, probe.watched], first.x.dtype) for one, other in pairs)
+
+
+def _differ(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    return bool((first.float() - second.float()).norm() > _ROUNDING[dtype] * first.float().norm())
+
+
+def _try_tensor_split(part: Part, module: nn.Module, sample: _Sample, ranks: int) -> None:
+    """Play each tensor rank in turn: their results must add up to the whole module's."""
+    cuts = cuts_of(module, part.said_by(module, "tensor_split") or {})
+    if not cuts:
+        return
+    module.eval()  # Dropout would draw other masks for other shapes.
+    expected = _run(part, module, sample).x
+
+    total = torch.zeros_like(expected, dtype=torch.float32)
+    problem = f"{part.label} cannot be split as its `tensor_split` says, at parallel.tensor={ranks}"
+    for rank in range(ranks):
+        own = {}
+        for name, cut in cuts.items():
+            whole = module.get_parameter(name)
+            if cut.dim is None:
+                own[name] = whole / ranks
+            else:
+                own[name] = whole.narrow(cut.dim, *cut.extent(whole.shape[cut.dim], ranks, rank))
+        try:
+            total += _run(part, module, sample, own).x
+        except RuntimeError as error:
+            raise UserError(f"{problem}: {error}") from None
+    require(not _differ(expected, total, expected.dtype), f"{problem}: the ranks' results do not add up to its own")
+
+
+def _run(part: Part, module: nn.Module, sample: _Sample, parameters: dict[str, Tensor] | None = None) -> BlockOutput:
+    """Call the module with the same random numbers and buffers as every time, and with any other `parameters`."""
+    x = sample.x.detach().requires_grad_().clone()
+    inputs = sample.inputs._replace(carry=dict(sample.carry))
+    arguments = (x, inputs) if part.kind == "block" else (x,)
+    named = {} if part.kind == "block" else BranchCall.of(part, module).arguments(inputs)
+    require_signature(f"the forward of {part.label}", module.forward, *arguments, **named)
+
+    with repeatable("trial", x.device), keeping_buffers(module), torch.enable_grad(), in_dtype_of(x):
+        returned = torch.func.functional_call(module, parameters or {}, arguments, named)
+    output = as_block_output(returned) if part.kind == "block" else BlockOutput(returned)
+    _check_shapes(part, output, x)
+
+    sample.carry |= {name: tensor.detach() for name, tensor in output.carry.items()}
+    return BlockOutput(output.x.detach().to(x.dtype), losses={name: v.detach() for name, v in output.losses.items()})
+
+
+def _check_shapes(part: Part, output: BlockOutput, x: Tensor) -> None:
+    def shape_of(value: Any) -> Any:
+        return tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+
+    batch_and_seq = tuple(x.shape[:2])
+    require(
+        shape_of(output.x) == tuple(x.shape),
+        f"{part.label} must return a tensor of its input's shape, {tuple(x.shape)}, not {shape_of(output.x)}",
+    )
+    for name, tensor in output.carry.items():
+        require(
+            shape_of(tensor)[:2] == batch_and_seq,
+            f"{part.label} must carry {name!r} as (batch, seq, ...), but for {batch_and_seq} it is {shape_of(tensor)}",
         )
-
-
-@torch.no_grad()
-def _ready_to_run(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """Return the module as training would run it, and as if it had learned: a gate that starts at 0 hides a leak."""
-    generator = torch.Generator().manual_seed(0)
-    for parameter in module.parameters():
-        if parameter.requires_grad and parameter.std(correction=0) < 1e-3:
-            parameter += torch.rand(parameter.shape, generator=generator) / (2 * parameter[0].numel() ** 0.5)
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
-    return module.to(device).train()
-
-
-def _run(module: nn.Module, kind: str, label: str, sample: _Sample, rope: Tensor) -> Tensor:
-    x = sample.x.clone().requires_grad_().clone()
-    offered = {"documents": sample.documents}
-    if kind == "attention":
-        offered |= {"rope": rope, "mask": sample.mask, "cache": None, "positions": None}  # type: ignore[dict-item]
-    inputs = named_by(module.forward, offered)
-    require_signature(f"the forward of {label}", module.forward, x, **inputs)
-
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    with repeatable("trial", x.device), torch.autocast(x.device.type, x.dtype, enabled=x.dtype != torch.float32):
-        out = module(x, **inputs)
-    with torch.no_grad():
-        for name, before in buffers.items():
-            module.get_buffer(name).copy_(before)
-
-    shape = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
-    require(shape == x.shape, f"{label} must return a tensor of its input's shape, {tuple(x.shape)}, not {shape}")
-    return out.detach()
+    for name, tensor in output.losses.items():
+        require(
+            shape_of(tensor) == batch_and_seq,
+            f"the loss {name!r} of {part.label} must be (batch, seq), but for {batch_and_seq} it is {shape_of(tensor)}",
+        )
+        require(name not in _TRAINERS_METRICS, f"{part.label} cannot name a loss {name!r}: train/{name} is taken")

@@ -8,14 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from olmo_train.base.blocks import BlockInputs, BlockOutput, as_block_output
 from olmo_train.base.pieces import local
 from olmo_train.config.model import ModelConfig
 from olmo_train.model.float8 import convert_to_float8
-from olmo_train.model.transformer import Transformer
+from olmo_train.model.kernels.cpu import linear
+from olmo_train.model.moe import mixture_in
+from olmo_train.model.transformer import ForwardPass, Text, Transformer
+from olmo_train.model.trial import NO_EXTRAS, BlockExtras
+from olmo_train.parallel.collectives import mix_in
 from olmo_train.parallel.context import ContextSplit
 from olmo_train.parallel.data import free_whole_weights, shard_weights
-from olmo_train.parallel.expert import split_experts
+from olmo_train.parallel.expert import experts_set_apart, split_experts
 from olmo_train.parallel.mesh import Mesh
 from olmo_train.parallel.pipeline import Pipeline
 from olmo_train.parallel.tensor import split_tensors
@@ -27,25 +33,38 @@ class SplitModel:
 
     model: Transformer
     mesh: Mesh
-    trained_names: list[str]  # of the parameters that are not frozen, on all ranks
     context: ContextSplit | None
     pipeline: Pipeline | None
-    frozen_buffers: frozenset[str]  # their names
+    # These three are of the whole model, and the same on every rank.
+    trained_names: list[str]  # of the parameters that are not frozen
+    frozen_buffers: frozenset[str]
+    block_losses: list[str]
 
-    def infer(self, tokens: Tensor, **inputs: Any) -> Tensor:
-        """Call the whole model without gradients. Tensor and pipeline ranks must pass the same inputs."""
-        return (self.pipeline or self.model)(tokens, **inputs)
+    def infer(
+        self,
+        tokens: Tensor,
+        *,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        head: Callable[[Tensor, Tensor], Tensor] = linear,
+    ) -> Tensor:
+        """Return `head(hidden, weight)`, without gradients. Tensor and pipeline ranks must pass the same inputs."""
+        if self.pipeline:
+            return self.pipeline.infer(Text(tokens, positions, documents), ForwardPass(head))
+        return self.model(tokens, documents=documents, positions=positions, forward_pass=ForwardPass(head))
 
     def finish_gradients(self) -> None:
         """Correct what FSDP's reductions leave out."""
         if self.pipeline:
             self.pipeline.sum_tied_gradients()
+
+        # FSDP has averaged the experts' gradients over tensor / expert times as many ranks as the others'.
         layout = self.mesh.layout
-        if layout.has_experts and layout.tensor != layout.expert:  # Experts are averaged over that many more ranks.
-            sparse = [block for block in self.model.each_block() if block.is_sparse]
-            experts = [p for block in sparse for p in block.mlp.experts.parameters() if p.grad is not None]
-            for parameter in experts:
-                local(parameter.grad).mul_(layout.tensor / layout.expert)  # type: ignore[arg-type]
+        if layout.has_experts and layout.tensor != layout.expert:
+            apart = [experts for _, block in self.model.each_block() if (experts := experts_set_apart(block))]
+            for parameter in (parameter for experts in apart for parameter in experts.parameters()):
+                if parameter.grad is not None:
+                    local(parameter.grad).mul_(layout.tensor / layout.expert)
 
     def free_whole_weights(self) -> None:
         for root in self.pipeline.stages if self.pipeline else [self.model]:
@@ -63,33 +82,70 @@ def build_model(
     reshard: bool = True,
     float8: bool = False,
     is_frozen: Callable[[str], bool] = lambda name: False,
+    extras: BlockExtras = NO_EXTRAS,
 ) -> SplitModel:
+    """Return this rank's part of the model. Training and pipelines need the `extras` of a plug-in's blocks."""
+    device = mesh.world.device
     with torch.device("meta"):
         model = Transformer(config, seed)
+
+    # Transform
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= not is_frozen(name)
     trained_names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     frozen_buffers = _frozen_buffers(model, is_frozen)
     if float8:
-        convert_to_float8(model, mesh.world.device)
-    for layer, block in enumerate(model.each_block()):
-        block.recompute = recomputes(layer)
-    # Context goes inside tensor parallelism, which first gathers this rank's part of the context.
-    context = ContextSplit(model, mesh.context, all(b.recompute for b in model.each_block())) if mesh.context else None
+        convert_to_float8(model, device)
+
+    # Split. Context goes inside tensor parallelism, which first gathers this rank's part of the context.
+    context = None
+    if mesh.context:
+        context = ContextSplit(model, mesh.context, recomputes_all=all(map(recomputes, range(config.n_layers))))
     if mesh.tensor:
         split_tensors(model, mesh.tensor)
-    pipeline = Pipeline(model, mesh, dtype) if mesh.pipeline else None
-    for block in model.each_block():
-        if block.is_sparse and mesh.expert_weights:
-            split_experts(block, mesh.experts, compiled)
-        if compiled:  # A plug-in's code may need more than one graph.
-            block.compile(fullgraph=not block.plugin_kinds, dynamic=False)
+    pipeline = Pipeline(model, mesh, dtype, extras) if mesh.pipeline else None
+
+    # Recompute and compile
+    for layer, block in model.each_block():
+        parts = config.layer_parts(layer)
+        fullgraph = all(part.is_native for part in parts.values())
+        if not parts[""].is_native:
+            mix_in(block, _ReturnsNoViews)
+        if mesh.expert_weights and mixture_in(block):
+            split_experts(block, mesh.experts, recomputes=recomputes(layer), compiled=compiled, fullgraph=fullgraph)
+            continue
+        if recomputes(layer):
+            mix_in(block, _Recomputed)
+        if compiled:
+            block.compile(fullgraph=fullgraph, dynamic=False)
+
+    # Shard, allocate and initialise
     roots: list[nn.Module] = [*pipeline.stages] if pipeline else [model]
     for root in roots:
         shard_weights(root, mesh, dtype, reshard)
-    nn.ModuleList([*roots, *filter(None, [model.rope, model.window_rope])]).to_empty(device=mesh.world.device)
+    tables = [table for table in (model.rope, model.window_rope) if table is not None]
+    nn.ModuleList([*roots, *tables]).to_empty(device=device)
     materialise(model)
-    return SplitModel(model, mesh, trained_names, context, pipeline, frozen_buffers)
+    return SplitModel(model, mesh, context, pipeline, trained_names, frozen_buffers, extras.losses)
+
+
+class _ReturnsNoViews(nn.Module):
+    """FSDP hooks what a block returns, and a later block that wrote to a view in place would drop that hook."""
+
+    def forward(self, x: Tensor, inputs: BlockInputs) -> BlockOutput:
+        output = as_block_output(super().forward(x, inputs))
+        carry = {name: tensor.clone() for name, tensor in output.carry.items()}
+        losses = {name: tensor.clone() for name, tensor in output.losses.items()}
+        return BlockOutput(output.x.clone(), carry, losses)
+
+
+class _Recomputed(nn.Module):
+    """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass."""
+
+    def forward(self, x: Tensor, inputs: BlockInputs) -> Any:
+        if self.training:
+            return checkpoint(super().forward, x, inputs, use_reentrant=False)
+        return super().forward(x, inputs)
 
 
 def _frozen_buffers(model: Transformer, is_frozen: Callable[[str], bool]) -> frozenset[str]:
@@ -106,9 +162,10 @@ def _frozen_buffers(model: Transformer, is_frozen: Callable[[str], bool]) -> fro
 def materialise(model: Transformer) -> None:
     """Initialise through the root module, and prove that it left nothing out."""
     tensors = {name: local(tensor) for name, tensor in chain(model.named_parameters(), model.named_buffers())}
-    tensors = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
-    for tensor in tensors.values():
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    for tensor in floats.values():
         tensor.fill_(math.nan)
+
     model.reset_parameters()
-    if unset := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
+    if unset := [name for name, tensor in floats.items() if tensor.isnan().any()]:
         raise RuntimeError(f"the root reset_parameters() left these tensors uninitialised: {', '.join(unset)}")

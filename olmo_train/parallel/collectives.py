@@ -10,19 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-_ops = torch.ops._c10d_functional
+from olmo_train.base import torch_private
 
 
 def _all_gather(x: Tensor, dim: int, size: int, group: str) -> Tensor:
-    return torch.cat(_ops.wait_tensor(_ops.all_gather_into_tensor(x.contiguous(), size, group)).chunk(size), dim)
+    return torch.cat(torch_private.all_gather(x.contiguous(), size, group).chunk(size), dim)
 
 
 def _reduce_scatter(x: Tensor, dim: int, size: int, group: str) -> Tensor:
-    return _ops.wait_tensor(_ops.reduce_scatter_tensor(torch.cat(x.chunk(size, dim)), "sum", size, group))
+    return torch_private.reduce_scatter(torch.cat(x.chunk(size, dim)), size, group)
 
 
 def all_reduce(x: Tensor, operation: str, group: str) -> Tensor:
-    return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), operation, group))
+    return torch_private.all_reduce(x.contiguous(), operation, group)
 
 
 class AllGather(torch.autograd.Function):

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from olmo_train.base.micro_batch import IGNORED, MicroBatch
 from olmo_train.model.attention import attend
-from olmo_train.model.masks import Bands, CustomMask, Mask, sparse_mask
-from olmo_train.model.transformer import Transformer
+from olmo_train.model.masks import Bands, CustomMask, Mask, Scoring, sparse_mask
+from olmo_train.model.readout import Readout, VocabularySlice
+from olmo_train.model.transformer import Text, Transformer
 from olmo_train.parallel.collectives import AllGather, mix_in
 
 _KEEP_FLEX_OUTPUT = partial(create_selective_checkpoint_contexts, [torch.ops.higher_order.flex_attention])
@@ -30,14 +31,21 @@ class _Zigzag(NamedTuple):
     size: int
     rank: int
 
-    def own_part(self, whole: Tensor) -> Tensor:
-        chunks = whole.chunk(2 * self.size, dim=1)
+    def padded(self, whole: Tensor, fill: int = 0) -> Tensor:
+        """Return `whole`, (batch, seq, ...), filled up at the end until the chunks divide it."""
+        missing = -whole.shape[1] % (2 * self.size)
+        return F.pad(whole, (0, 0) * (whole.ndim - 2) + (0, missing), value=fill)
+
+    def own_part(self, padded: Tensor) -> Tensor:
+        chunks = padded.chunk(2 * self.size, dim=1)
         return torch.cat([chunks[self.rank], chunks[-1 - self.rank]], dim=1)
 
     def gather(self, part: Tensor, dim: int) -> Tensor:
         """Return all positions, in their own order."""
         chunks = AllGather.apply(part, dim, self.size, self.group).chunk(2 * self.size, dim)
-        return torch.cat([*chunks[::2], *chunks[::-2]], dim)
+        early = chunks[::2]
+        late = chunks[::-2]
+        return torch.cat([*early, *late], dim)
 
 
 @dataclass
@@ -46,64 +54,114 @@ class _GatheringMask(CustomMask):
     inner: Mask  # of this rank's queries over all keys
     is_recomputed: bool
 
-    def _gather_and_attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        return attend(q, self.zigzag.gather(k, 2), self.zigzag.gather(v, 2), self.inner, dropout)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         if self.is_recomputed:
-            return self._gather_and_attend(q, k, v, dropout)
+            return self._gather_and_attend(q, k, v, scoring)
         # Gathered again in the backward pass, or every layer would keep the whole sequence's keys.
         kept: dict[str, Any] = {"context_fn": _KEEP_FLEX_OUTPUT} if q.is_cuda else {}
-        return checkpoint(self._gather_and_attend, q, k, v, dropout, use_reentrant=False, **kept)
+        return checkpoint(self._gather_and_attend, q, k, v, scoring, use_reentrant=False, **kept)
+
+    def _gather_and_attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        k = self.zigzag.gather(k, 2)
+        v = self.zigzag.gather(v, 2)
+        return attend(q, k, v, self.inner, scoring.dropout, scale=scoring.scale, soft_cap=scoring.soft_cap)
 
 
 class _OnWholeSequence(nn.Module):
-    """A plug-in's MLP may mix positions, as a convolution does, so it is given all of them."""
+    """An MLP that may mix positions, as a convolution does, is given all of them."""
 
     context: "ContextSplit"
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
         if not self.context.is_splitting:
             return super().forward(x, **inputs)
-        return self.context.zigzag.own_part(super().forward(self.context.zigzag.gather(x, 1), **inputs))
+        zigzag = self.context.zigzag
+        return zigzag.own_part(super().forward(zigzag.gather(x, 1), **inputs))
+
+
+class _WholeSequenceReadout(Readout):
+    """Computes on this rank's positions, and exchanges only the few numbers that each token comes to."""
+
+    def __init__(self, own: Readout, context: "ContextSplit") -> None:
+        super().__init__(own._hidden, own._weight, own.vocab_size)
+        self._own = own
+        self._context = context
+
+    def sliced(self) -> tuple[Tensor, Tensor, VocabularySlice | None]:
+        return self._own.sliced()
+
+    def _whole_hidden(self) -> Tensor:
+        return self._own._whole_hidden()
+
+    def _whole_weight(self) -> Tensor:
+        return self._own._whole_weight()
+
+    def _own_positions(self, whole: Tensor, fill: int) -> Tensor:
+        return self._context.own_positions(whole, fill)
+
+    def _all_positions(self, own: Tensor) -> Tensor:
+        return self._context.all_positions(own)
 
 
 class ContextSplit:
     """Only training steps are split. In evaluation, the ranks take different samples instead."""
 
-    def __init__(self, model: Transformer, group: dist.ProcessGroup, recompute: bool) -> None:
+    def __init__(self, model: Transformer, group: dist.ProcessGroup, recomputes_all: bool) -> None:
         self.zigzag = _Zigzag(group.group_name, group.size(), group.rank())
-        self.is_splitting, self._recompute, self._last_position = False, recompute, model.config.context - 1
-        for block in model.each_block():
-            if "mlp" in block.plugin_kinds and not getattr(block.mlp, "splits_by_context", False):
-                mix_in(block.mlp, _OnWholeSequence, context=self)
+        self.is_splitting = False
+        self._recomputes_all = recomputes_all
+        self._last_position = model.config.context - 1
+        self._length = 0  # of the step's sequences, without padding
+        for built in model.each_part():
+            if built.part.kind == "mlp" and built.part.mixes_positions:
+                mix_in(built.module, _OnWholeSequence, context=self)
 
     @contextmanager
-    def splitting(self) -> Iterator[None]:
+    def splitting(self, batch: MicroBatch) -> Iterator[MicroBatch]:
+        """Yield this rank's positions of a step's batch, with the documents of all. No real token sees the padding."""
+        self._length = batch.tokens.shape[1]
+        tokens = self.zigzag.padded(batch.tokens)
+        if batch.positions is None:
+            places = torch.arange(tokens.shape[1], device=tokens.device)
+            positions = places.clamp(max=self._last_position).expand_as(tokens)
+        else:
+            positions = self.zigzag.padded(batch.positions)
+
         self.is_splitting = True
         try:
-            yield
+            yield MicroBatch(
+                tokens=self.zigzag.own_part(tokens),
+                targets=self.own_positions(batch.targets, IGNORED),
+                positions=self.zigzag.own_part(positions),
+                documents=None if batch.documents is None else self.zigzag.padded(batch.documents, -1),
+                counted=None if batch.counted is None else self.own_positions(batch.counted),
+            )
         finally:
             self.is_splitting = False
 
-    def own_part(self, batch: MicroBatch) -> MicroBatch:
-        """Return this rank's positions, with the documents of all. Padding at the end is seen by no real token."""
-        padding = (0, -batch.tokens.shape[1] % (2 * self.zigzag.size))
-        tokens, targets = F.pad(batch.tokens, padding), F.pad(batch.targets, padding, value=IGNORED)
-        places = torch.arange(tokens.shape[1], device=tokens.device).clamp(max=self._last_position)
-        positions = places.expand_as(tokens) if batch.positions is None else F.pad(batch.positions, padding)
-        documents = None if batch.documents is None else F.pad(batch.documents, padding, value=-1)
-        counted = None if batch.counted is None else self.zigzag.own_part(F.pad(batch.counted, padding))
-        tokens, targets, positions = map(self.zigzag.own_part, (tokens, targets, positions))
-        return MicroBatch(tokens, targets, positions, documents, counted)
+    def own_positions(self, whole: Tensor, fill: int = 0) -> Tensor:
+        return self.zigzag.own_part(self.zigzag.padded(whole, fill))
 
-    def mask(self, tokens: Tensor, documents: Tensor | None, window: int | None) -> Any:
-        (rows, length), size, rank = tokens.shape, self.zigzag.size, self.zigzag.rank
+    def all_positions(self, own: Tensor) -> Tensor:
+        return self.zigzag.gather(own, 1)[:, : self._length]
+
+    def whole_sequences(self, readout: Readout, batch: MicroBatch) -> tuple[Readout, MicroBatch]:
+        """Return a micro-batch and its readout as an objective sees them: as if the context were not split."""
+        assert batch.positions is not None and batch.counted is not None
+        own = torch.stack([batch.tokens, batch.targets, batch.positions, batch.counted], dim=-1)
+        tokens, targets, positions, counted = (whole.contiguous() for whole in self.all_positions(own).unbind(-1))
+        documents = None if batch.documents is None else batch.documents[:, : self._length]
+        return _WholeSequenceReadout(readout, self), MicroBatch(tokens, targets, positions, documents, counted.bool())
+
+    def mask(self, text: Text, window: int | None) -> Mask:
+        rows, length = text.tokens.shape
         chunk = length // 2
-        early, late = rank * chunk, (2 * size - 1 - rank) * chunk
-        inner: Mask = Bands(((early, early + chunk), (late, late + chunk)), documents, window)
-        if tokens.is_cuda:
-            places = torch.arange(length, device=tokens.device)
+        early = self.zigzag.rank * chunk
+        late = (2 * self.zigzag.size - 1 - self.zigzag.rank) * chunk
+
+        inner: Mask = Bands(((early, early + chunk), (late, late + chunk)), text.documents, window)
+        if text.tokens.is_cuda:
+            places = torch.arange(length, device=text.tokens.device)
             places = places + torch.where(places < chunk, early, late - chunk)
-            inner = sparse_mask(rows, places, length * size, documents, window)
-        return _GatheringMask(self.zigzag, inner, self._recompute)
+            inner = sparse_mask(rows, places, length * self.zigzag.size, text.documents, window)
+        return _GatheringMask(self.zigzag, inner, self._recomputes_all)

@@ -5,7 +5,7 @@ over other ranks than the rest of their block, and are an FSDP unit of their own
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
+from olmo_train.base.blocks import BlockInputs
+from olmo_train.base.torch_private import mark_rows_dynamic
 from olmo_train.model.kernels.grouped import has_grouped_kernel
-from olmo_train.model.moe import Experts, Routes, run_experts
-from olmo_train.model.transformer import Block
+from olmo_train.model.moe import Experts, Routes, mixture_in, run_experts
 from olmo_train.parallel.collectives import AllToAll, mix_in
 
 
@@ -27,7 +28,7 @@ def _compiled_experts() -> Callable[..., Tensor]:
 
 
 def _read_counts(counts: Tensor) -> list[list[list[int]]]:
-    """The layer's one wait for the device: an all-to-all needs its sizes on the host."""
+    """Copy the counts to the host, where an all-to-all needs them. This is the layer's one wait for the device."""
     return counts.tolist()
 
 
@@ -37,57 +38,82 @@ class _SpreadOverRanks(Experts):
 
     @torch.compiler.disable
     def mix(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        group, top_k, routes = self.group, chosen.shape[1], Routes.to(chosen, self.n_experts)
-        # Routes by rank and by that rank's expert: those that leave here, and those that arrive.
+        group = self.group
+        top_k = chosen.shape[1]
+        routes = Routes.to(chosen, self.n_experts)
+
+        # (2, ranks, a rank's experts): the routes that leave here, and those that arrive.
         counts = routes.ends.diff(prepend=routes.ends.new_zeros(1)).view(1, group.size(), -1).repeat(2, 1, 1)
         dist.all_to_all_single(counts[1], counts[0], group=group)
         leaving, arriving = _read_counts(counts)
-        sent, received = [sum(of_rank) for of_rank in leaving], [sum(of_rank) for of_rank in arriving]
+        sent = [sum(of_rank) for of_rank in leaving]
+        received = [sum(of_rank) for of_rank in arriving]
+
         rows = AllToAll.apply(routes.spread(x, top_k), sent, received, group)
         shares = AllToAll.apply(routes.spread(shares.reshape(-1, 1), 1), sent, received, group)
+        results = self._run_own_experts(rows, shares, counts[1], arriving)
+        return routes.combine(AllToAll.apply(results, received, sent, group), top_k)
 
-        n_here = counts.shape[2]
-        experts = torch.arange(n_here, device=x.device).repeat(group.size())
-        here = Routes.to(experts.repeat_interleave(counts[1].flatten(), output_size=len(rows)), n_here)
+    def _run_own_experts(self, rows: Tensor, shares: Tensor, counts: Tensor, host_counts: list[list[int]]) -> Tensor:
+        """`rows` are in the order of their ranks, and then of their experts. counts: (ranks, experts)."""
+        n_ranks, n_experts = counts.shape
+        experts = torch.arange(n_experts, device=rows.device).repeat(n_ranks)
+        routes = Routes.to(experts.repeat_interleave(counts.flatten(), output_size=len(rows)), n_experts)
         weights = self.unstacked(*(weight.to_local() for weight in self.parameters()))  # type: ignore[attr-defined]
         if not has_grouped_kernel(weights[0]):
-            here = here._replace(ends=torch.tensor(arriving, device="cpu").sum(dim=0).cumsum(dim=0))
-        run = run_experts
-        if self.compiled and len(rows) > 1:  # The compiler would make another graph for 0 rows, and for 1.
-            run = _compiled_experts()
-            for tensor in (rows, shares, here.order, here.inverse):
-                torch._dynamo.mark_dynamic(tensor, 0)
-        return routes.combine(AllToAll.apply(run(rows, shares, here, *weights), received, sent, group), top_k)
+            routes = routes._replace(ends=torch.tensor(host_counts, device="cpu").sum(dim=0).cumsum(dim=0))
+
+        if not self.compiled or len(rows) <= 1:  # The compiler would make another graph for 0 rows, and for 1.
+            return run_experts(rows, shares, routes, *weights)
+        for tensor in (rows, shares, routes.order, routes.inverse):
+            mark_rows_dynamic(tensor)
+        return _compiled_experts()(rows, shares, routes, *weights)
 
 
-class _AroundItsBlock(nn.Module):
+class _KeepExpertsGathered(nn.Module):
     """FSDP keeps a module's weights whole during its `forward`. With the block inside, no hook breaks its graph."""
 
     def forward(self, x: Tensor, run_block: Callable[[Tensor], Any]) -> Any:
         return run_block(x)
 
 
-class _InsideItsExperts(Block):
-    def forward(self, x: Tensor, *inputs: Any) -> Any:  # type: ignore[override]
-        def run(x: Tensor) -> Any:
-            if self.recompute and self.training:  # Outside the compiled code, which the all-to-all cuts in two.
-                return checkpoint(self.branches, x, *inputs, use_reentrant=False)
-            return self.branches(x, *inputs)
+class _InsideItsExperts(nn.Module):
+    own_experts: nn.Module
+    own_forward: Callable[[Tensor, BlockInputs], Any]
+    recomputes: bool
 
-        return self.mlp.experts(x, run)  # type: ignore[operator]
+    def forward(self, x: Tensor, inputs: BlockInputs) -> Any:
+        return self.own_experts(x, partial(self._run, inputs=inputs))
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
-        options["fullgraph"] &= not isinstance(self.mlp.experts, _SpreadOverRanks)
-        self.branches = torch.compile(self.branches, **options)  # type: ignore[method-assign]
+    def _run(self, x: Tensor, inputs: BlockInputs) -> Any:
+        if self.recomputes and self.training:  # Outside the compiled code, which the all-to-all cuts in two.
+            return checkpoint(self.own_forward, x, inputs, use_reentrant=False)
+        return self.own_forward(x, inputs)
 
 
-def split_experts(block: Block, mesh: DeviceMesh | None, compiled: bool) -> None:
-    """Expects the block on `meta`. With no `mesh`, it only sets the experts apart for FSDP."""
-    experts: Any = block.mlp.experts
-    mix_in(block, _InsideItsExperts)
-    mix_in(experts, _AroundItsBlock)
+def experts_set_apart(block: nn.Module) -> nn.Module | None:
+    """Return the block's experts, if they are an FSDP unit of their own."""
+    return block.own_experts if isinstance(block, _InsideItsExperts) else None
+
+
+def split_experts(
+    block: nn.Module, mesh: DeviceMesh | None, *, recomputes: bool, compiled: bool, fullgraph: bool
+) -> None:
+    """Set the experts of a block on `meta` apart for FSDP, and spread them over `mesh` if there is one.
+
+    It also sees to recomputing and compiling the block, since those must happen inside.
+    """
+    mixture = mixture_in(block)
+    assert mixture
+    experts = mixture.experts
+    own_forward = block.forward
+    if compiled:
+        own_forward = torch.compile(own_forward, fullgraph=fullgraph and mesh is None, dynamic=False)
+    mix_in(block, _InsideItsExperts, own_experts=experts, own_forward=own_forward, recomputes=recomputes)
+    mix_in(experts, _KeepExpertsGathered)
     if mesh is None:
         return
+
     mix_in(experts, _SpreadOverRanks, group=mesh.get_group(), compiled=compiled)
     for name, whole in list(experts.named_parameters()):
         part = DTensor.from_local(whole.detach().chunk(mesh.size())[0].clone(), mesh, [Shard(0)])

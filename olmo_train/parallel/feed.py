@@ -18,19 +18,23 @@ def model_inputs(
 
     With `counts`, the result says which positions are padding.
     """
-    padding = (0, n_rows - len(batch.tokens))
 
     def padded(array: np.ndarray, value: int = 0) -> Tensor:
-        return to_device(np.pad(array, (padding, *[(0, 0)] * (array.ndim - 1)), constant_values=value))
+        padding = [(0, n_rows - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return to_device(np.pad(array, padding, constant_values=value))
 
-    tokens, ignored = padded(batch.tokens), padded(batch.masked, True)[:, None]
+    tokens = padded(batch.tokens)
+    is_ignored = padded(batch.masked, True)[:, None]  # rows of padding, and those that the repetition filter masks
     labels = tokens if batch.is_label is None else tokens.masked_fill(~padded(batch.is_label), IGNORED)
-    targets = next_tokens(labels).masked_fill(ignored, IGNORED)
+    targets = next_tokens(labels).masked_fill(is_ignored, IGNORED)
     documents = None if eos_id is None else document_ids(tokens, eos_id)
-    positions, counted = None, ~ignored.expand_as(tokens) if counts else None
-    if packed := batch.packed:
-        positions, examples = padded(packed.positions), padded(packed.examples)
-        # An EOS within a conversation only ends a turn.
-        documents = examples if documents is None else examples.where(padded(packed.is_chat)[:, None], documents)
-        counted = None if counted is None else counted & (examples != PADDING)
-    return MicroBatch(tokens, targets, positions, documents, counted)
+    counted = ~is_ignored.expand_as(tokens) if counts else None
+    if not batch.packed:
+        return MicroBatch(tokens, targets, None, documents, counted)
+
+    examples = padded(batch.packed.examples)
+    # An EOS within a conversation only ends a turn.
+    documents = examples if documents is None else examples.where(padded(batch.packed.is_chat)[:, None], documents)
+    if counted is not None:
+        counted = counted & (examples != PADDING)
+    return MicroBatch(tokens, targets, padded(batch.packed.positions), documents, counted)

@@ -7,9 +7,10 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.base.registry import is_built_in, lookup
 from olmo_train.config import RunConfig
-from olmo_train.config.model import DELTANET, ModelConfig
+from olmo_train.config.model import ModelConfig
+from olmo_train.config.part import Degrees
+from olmo_train.model.parts.mlp import width_problem
 
 KINDS = ("pipeline", "context", "tensor", "expert")
 
@@ -53,6 +54,10 @@ class Layout:
     def stages(self) -> int:
         return self.pipeline * self.interleave
 
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees(self.tensor, self.context, self.expert)
+
     def __str__(self) -> str:
         degrees = [f"{kind} {degree}" for kind in (*KINDS, "interleave") if (degree := getattr(self, kind)) > 1]
         return ", ".join([*degrees, f"sharded over {self.shards}"])
@@ -63,62 +68,46 @@ class Layout:
 
     def problem(self, model: ModelConfig) -> str | None:
         """Return why these degrees cannot run this model, if they cannot."""
-        tensor, product = self.tensor, self.pipeline * self.context * self.tensor
+        product = self.pipeline * self.context * self.tensor
         if self.ranks % product:
             return f"parallel.pipeline × context × tensor ({product}) must divide the {self.ranks} ranks"
-        for name in model.attention_pattern:
-            if problem := self._attention_problem(model, name):
+        for part, layer in model.parts_in_use().items():
+            if problem := part.layout_problem(model, layer, self.degrees):
                 return problem
+        if problem := width_problem("vocab_size", model.n_logits, self.tensor):
+            return problem
+
         if self.expert > 1 and not model.moe:
             return "parallel.expert needs model.moe"
-        if model.moe and model.moe.n_experts % self.expert:
-            return f"parallel.expert ({self.expert}) must divide model.moe.n_experts ({model.moe.n_experts})"
         if (group := self.data * self.context) % self.expert:
             return f"parallel.expert ({self.expert}) must divide the {group} data × context ranks"
-        sizes = {"vocab_size": model.n_logits} | ({"d_ff": model.ff_width} if model.sparse_layers.start else {})
-        sizes |= {"moe.shared_d_ff": model.moe.shared_d_ff} if model.moe and model.moe.shared_d_ff else {}
-        for key, size in sizes.items():
-            if (tensor - 1) * -(-size // tensor) >= size:
-                return f"parallel.tensor ({tensor}) leaves a rank no part of model.{key} ({size})"
+
         if self.interleave > 1 and self.pipeline == 1:
             return "parallel.interleave needs a parallel.pipeline above 1"
         if self.stages > model.n_layers + 1:
             return f"{model.n_layers} layers and a head cannot fill {self.stages} pipeline stages"
         return None
 
-    def _attention_problem(self, model: ModelConfig, name: str) -> str | None:
-        tensor = self.tensor
-        if not is_built_in("attention", name):
-            if self.context > 1 and not getattr(lookup("attention", name), "splits_by_context", False):
-                return f"the attention {name!r} does not say that it `splits_by_context`, as parallel.context needs"
-        elif name == DELTANET:
-            if self.context > 1:
-                return f"parallel.context cannot split {DELTANET}, whose state goes through a sequence in order"
-            if (heads := model.deltanet_shape[0]) % tensor:
-                return f"parallel.tensor ({tensor}) must divide model.deltanet.n_heads ({heads})"
-        elif model.n_heads % tensor:
-            return f"parallel.tensor ({tensor}) must divide model.n_heads ({model.n_heads})"
-        elif model.kv_heads % tensor and tensor % model.kv_heads:
-            return f"one of parallel.tensor ({tensor}) and model.n_kv_heads ({model.kv_heads}) must divide the other"
-        return None
-
     def stage_layers(self, model: ModelConfig) -> list[range]:
         """Return each stage's layers. The last has fewer, for its head; the first ones hold the most activations."""
-        return _balanced(model.n_layers, self.stages, model.n_logits * model.d_model / model.block_parameters)
+        head_in_layers = model.n_logits * model.d_model / max(1, model.block_parameters)
+        return _balanced(model.n_layers, self.stages, head_in_layers)
 
 
 @cache
 def _balanced(n_layers: int, stages: int, head_in_layers: float) -> list[range]:
-    if not (others := stages - 1):
+    """Return the split whose slowest stage is the fastest."""
+    others = stages - 1
+    if not others:
         return [range(n_layers)]
 
-    def slowest(last: int) -> float:
-        return max(last + head_in_layers, -(-(n_layers - last) // others))
+    def slowest(in_last: int) -> float:
+        return max(in_last + head_in_layers, -(-(n_layers - in_last) // others))
 
-    last = min(reversed(range(n_layers - others + 1)), key=slowest)
-    each, larger = divmod(n_layers - last, others)
-    counts = [each + (stage >= others - larger) for stage in range(others)] + [last]
-    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+    in_last = min(reversed(range(n_layers - others + 1)), key=slowest)
+    each, n_larger = divmod(n_layers - in_last, others)
+    counts = [each] * (others - n_larger) + [each + 1] * n_larger + [in_last]
+    return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
 def divisors(number: int) -> list[int]:
@@ -161,13 +150,17 @@ def allowed_layouts(config: RunConfig, ranks: int, node_size: int) -> list[Layou
         raise _with_nearest(problem, layout, config.model)
     if parallel.strategy != "hsdp":
         return [replace(layout, shards=layout.replicas if parallel.strategy == "fsdp" else 1)]
-    group = layout.replicas
-    given = parallel.shard_size if isinstance(parallel.shard_size, int) else None
-    least = min(given, group) if given else math.gcd(max(1, node_size // layout.tensor), group)
+
+    group = layout.replicas  # all the ranks that share a weight, as nothing is sharded yet
+    if isinstance(parallel.shard_size, int):
+        least = min(parallel.shard_size, group)
+    else:
+        least = math.gcd(max(1, node_size // layout.tensor), group)
+    nearest = sorted(divisors(group), key=lambda size: abs(size - least))[:3]
     require(
         group % least == 0,
         f"parallel.shard_size ({least}) must divide the {group} ranks that share each weight. "
-        f"These do: {', '.join(map(str, sorted(sorted(divisors(group), key=lambda n: abs(n - least))[:3])))}",
+        f"These do: {', '.join(map(str, sorted(nearest)))}",
     )
     sizes = [size for size in divisors(group) if size % least == 0] if parallel.shard_size == "auto" else [least]
     return [replace(layout, shards=size) for size in sizes]

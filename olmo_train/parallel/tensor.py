@@ -1,118 +1,168 @@
 """Tensor parallelism, with sequence parallelism.
 
 Between the branches, a rank holds its part of the sequence. A branch gathers the sequence, computes this rank's
-heads or MLP columns, and reduce-scatters. Parameters are DTensors; the arithmetic is on their local parts.
+heads or MLP columns, and reduce-scatters. Parameters are DTensors; the arithmetic is on their local parts. Each module
+says how it splits (base/tensor_split.py), and one that says nothing runs whole on every rank.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.nn.utils.stateless import _reparametrize_module
 
-from olmo_train.base.pieces import split_range
-from olmo_train.model.attention import Attention
-from olmo_train.model.deltanet import GatedDeltaNet
-from olmo_train.model.kernels.cpu import linear
-from olmo_train.model.layers import SwiGLU, recomputed
-from olmo_train.model.loss import VocabularySlice
-from olmo_train.model.moe import Experts, MixtureOfExperts
-from olmo_train.model.transformer import Transformer
+from olmo_train.base.blocks import BlockInputs, BlockOutput, as_block_output
+from olmo_train.base.tensor_split import Cut, cuts_of
+from olmo_train.config.part import Part
+from olmo_train.model.layers import Linear, Norm, recomputed
+from olmo_train.model.moe import mixture_in
+from olmo_train.model.readout import Readout, VocabularySlice
+from olmo_train.model.transformer import Text, Transformer
 from olmo_train.parallel.collectives import AllGather, AllSum, ReduceScatter, all_reduce, mix_in
 
 
-class _Group(NamedTuple):
+@dataclass(eq=False)
+class _Group:
     name: str
     size: int
     rank: int
+    length: int = 0  # of the sequence without its padding, which the model sets for each pass
 
     def gather(self, x: Tensor) -> Tensor:
-        """From (batch, this rank's positions, d_model) to all. Compiled, it is gathered again instead of kept."""
+        """Return all positions of x, (batch, seq, ...). Compiled, they are gathered again instead of kept."""
         return recomputed(lambda part: AllGather.apply(part, 1, self.size, self.name), x)
 
-    def pad(self, x: Tensor) -> Tensor:
-        return F.pad(x, (0, 0, 0, -x.shape[1] % self.size)) if x.shape[1] % self.size else x
+    def gather_unpadded(self, x: Tensor) -> Tensor:
+        return self.gather(x)[:, : self.length]
 
     def sum_and_scatter(self, x: Tensor) -> Tensor:
-        return ReduceScatter.apply(self.pad(x), 1, self.size, self.name)
+        return ReduceScatter.apply(_padded(x, self.size), 1, self.size, self.name)
+
+    def local(self, parameter: Any, cut: Cut | None = None) -> Tensor:
+        """Return what this rank computes with, of a parameter that is cut so, or else replicated."""
+        if cut is None or cut.dim is None:
+            # It meets other positions or other columns on each rank, so its gradient is a partial sum.
+            whole = parameter.to_local(grad_placements=[Partial()])
+            return whole if cut is None else whole / self.size
+        if cut.is_shared(parameter.shape[cut.dim], self.size):
+            whole = parameter.full_tensor(grad_placements=[Partial()])
+            return whole.narrow(cut.dim, *cut.extent(parameter.shape[cut.dim], self.size, self.rank))
+        return parameter.to_local()
 
 
-def _local(parameter: Any) -> Tensor:
-    """A replicated parameter meets other positions on each rank, so its gradient is a partial sum."""
-    return parameter.to_local(grad_placements=[Partial()] if parameter.placements[0].is_replicate() else None)
+def _padded(x: Tensor, ranks: int) -> Tensor:
+    """Return x, (batch, seq, ...), with zeros at the end of the sequence until the ranks divide it."""
+    missing = -x.shape[1] % ranks
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, missing)) if missing else x
 
 
-class _Linear(nn.Module):
+def own_positions(x: Tensor, ranks: int, rank: int) -> Tensor:
+    """Return a tensor rank's part of the sequence in x, (batch, seq, ...)."""
+    return _padded(x, ranks).chunk(ranks, dim=1)[rank]
+
+
+# A native module is made of these layers, which each take their own local parameters.
+
+
+class _LocalLinear(nn.Module):
+    group: _Group
+    cuts: dict[str, Cut]
     product: Callable[[Tensor, Tensor], Tensor]
 
-    def _own(self, parameter: Any) -> Tensor:
-        return _local(parameter)
-
     def forward(self, x: Tensor) -> Tensor:
-        out = self.product(x, self._own(self.weight))
-        return out if self.bias is None else out + self._own(self.bias)
+        out = self.product(x, self.group.local(self.weight, self.cuts.get("weight")))
+        return out if self.bias is None else out + self.group.local(self.bias, self.cuts.get("bias"))
 
 
-class _SharedHead(nn.Module):
-    """With fewer key heads than ranks, several ranks each compute the same one."""
-
-    columns: tuple[int, int]
-
-    def _own(self, parameter: DTensor) -> Tensor:
-        return parameter.full_tensor(grad_placements=[Partial()]).narrow(0, *self.columns)
-
-
-class _Norm(nn.Module):
-    is_rms: bool
-    eps: float
+class _LocalNorm(Norm):
+    group: _Group
 
     def forward(self, x: Tensor) -> Tensor:
         norm = F.rms_norm if self.is_rms else F.layer_norm
-        return norm(x, x.shape[-1:], None if self.weight is None else _local(self.weight), eps=self.eps)
+        weight = None if self.weight is None else self.group.local(self.weight)
+        return norm(x, x.shape[-1:], weight, eps=self.eps)
 
 
-class _NormAcrossRanks(_Norm):
-    """QK-norm over the whole projection, of which this rank has some heads. Shared key heads recur equally often."""
+class _NormAcrossRanks(Norm):
+    """A norm over a whole projection, of which this rank has some heads. Shared key heads recur equally often."""
 
     group: _Group
-    columns: tuple[int, int]
-
-    def _mean(self, x: Tensor) -> Tensor:
-        return AllSum.apply(x.mean(dim=-1, keepdim=True), self.group.name) / self.group.size
+    columns: tuple[int, int]  # the start and the length of this rank's
 
     def forward(self, x: Tensor) -> Tensor:
         centred = x.float() if self.is_rms else x.float() - self._mean(x.float())
         out = centred * (self._mean(centred.square()) + self.eps).rsqrt()
-        return (out if self.weight is None else out * _local(self.weight).narrow(0, *self.columns)).to(x.dtype)
+        if self.weight is not None:
+            out = out * self.group.local(self.weight).narrow(0, *self.columns)
+        return out.to(x.dtype)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return AllSum.apply(x.mean(dim=-1, keepdim=True), self.group.name) / self.group.size
 
 
-class _Branch(nn.Module):
+class _BranchOfLocalLayers(nn.Module):
     group: _Group
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
-        whole = self.group.gather(x)
-        whole = whole[:, : inputs["rope"].shape[1]] if "rope" in inputs else whole
+        # Padding at the end harms no position, but RoPE's rows and the mask have the real length.
+        whole = self.group.gather_unpadded(x) if inputs else self.group.gather(x)
         return self.group.sum_and_scatter(super().forward(whole, **inputs))
 
 
+# Any other module runs its own code, while its parameters are replaced by their local parts.
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` replace a module's parameters for the length of any function, and not only `forward`."""
+
+    def __init__(self, held: nn.Module) -> None:
+        super().__init__()
+        self.held = held
+
+    def forward(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **named)
+
+
 class _OnLocalParameters(nn.Module):
-    """Runs a module's own code on this rank's part of its parameters: all of a plug-in's, and some DeltaNet heads."""
-
     group: _Group
-    length: list[int]  # The sequence's length without padding, which the root sets for each pass.
-    is_whole: bool
+    cuts: dict[str, Cut]
+    holder: _Holder
 
+    def own_forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
+        """Return what the module's own `forward` makes of the whole sequence."""
+        whole = self.group.gather_unpadded(x)
+        local = {f"held.{name}": self.group.local(p, self.cuts.get(name)) for name, p in self.named_parameters()}
+        return torch.func.functional_call(self.holder, local, (super().forward, whole, *arguments), named)
+
+
+class _SplitBranch(_OnLocalParameters):
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
-        whole = self.group.gather(x)[:, : self.length[0]]
-        with _reparametrize_module(self, {name: _local(p) for name, p in self.named_parameters()}, tie_weights=True):
-            out = super().forward(whole, **inputs)
-        if self.is_whole:
-            return self.group.pad(out).chunk(self.group.size, dim=1)[self.group.rank]
-        return self.group.sum_and_scatter(out)
+        return self.group.sum_and_scatter(self.own_forward(x, **inputs))
+
+
+class _ReplicatedBranch(_OnLocalParameters):
+    def forward(self, x: Tensor, **inputs: Any) -> Tensor:
+        return own_positions(self.own_forward(x, **inputs), self.group.size, self.group.rank)
+
+
+class _ReplicatedBlock(_OnLocalParameters):
+    """What it carries stays whole: each rank's copy then gets the gradient of that rank's positions."""
+
+    def forward(self, x: Tensor, inputs: BlockInputs) -> BlockOutput:
+        output = as_block_output(self.own_forward(x, inputs))
+
+        def own(whole: Tensor) -> Tensor:
+            return own_positions(whole, self.group.size, self.group.rank)
+
+        return output._replace(x=own(output.x), losses={name: own(loss) for name, loss in output.losses.items()})
+
+
+# The two ends are split by vocabulary.
 
 
 class _Embedding(nn.Module):
@@ -120,87 +170,119 @@ class _Embedding(nn.Module):
     first_id: int
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows, ids = _local(self.weight), tokens - self.first_id
+        rows = self.group.local(self.weight, Cut(0))
+        ids = tokens - self.first_id
         is_here = (ids >= 0) & (ids < len(rows))
         return self.group.sum_and_scatter(F.embedding(ids * is_here, rows) * is_here[..., None])
 
 
-class _Root(nn.Module):
+class _SlicedReadout(Readout):
+    """Holds this rank's positions of the hidden state, and the head as a DTensor."""
+
+    _weight: DTensor
+
+    def __init__(self, hidden: Tensor, weight: Tensor, vocab_size: int, group: _Group) -> None:
+        super().__init__(hidden, weight, vocab_size)
+        self._group = group
+
+    def sliced(self) -> tuple[Tensor, Tensor, VocabularySlice]:
+        group = self._group
+        first_id, _ = Cut(0).extent(len(self._weight), group.size, group.rank)
+        vocabulary = VocabularySlice(first_id, partial(all_reduce, group=group.name))
+        return group.gather_unpadded(self._hidden), self._weight.to_local(), vocabulary
+
+    def _whole_hidden(self) -> Tensor:
+        whole = DTensor.from_local(self._hidden, self._weight.device_mesh, [Shard(1)]).full_tensor()
+        return whole[:, : self._group.length]
+
+    def _whole_weight(self) -> Tensor:
+        return self._weight.full_tensor()
+
+
+class _Model(Transformer):
     group: _Group
-    length: list[int]
 
-    def forward(self, tokens: Tensor, *, head: Callable[..., Any] = linear, **inputs: Any) -> Any:
-        self.length[0] = tokens.shape[1]
-        return super().forward(tokens, head=partial(self._whole_head, head, tokens.shape[1]), **inputs)
+    def run_blocks(self, stream: BlockOutput, text: Text, *arguments: Any) -> BlockOutput:  # type: ignore[override]
+        self.group.length = text.tokens.shape[1]
+        return super().run_blocks(stream, text, *arguments)
 
-    def _whole_head(self, head: Callable[..., Any], length: int, hidden: Tensor, weight: DTensor) -> Any:
-        """Every rank gets the whole result. Only the built-in loss can work on a slice of the vocabulary."""
-        if getattr(head, "takes_a_slice", False):
-            first_id = split_range(range(len(weight)), self.group.size, self.group.rank).start
-            vocabulary = VocabularySlice(first_id, partial(all_reduce, group=self.group.name))
-            return head(self.group.gather(hidden)[:, :length], weight.to_local(), vocabulary=vocabulary)
-        whole = DTensor.from_local(hidden, weight.device_mesh, [Shard(1)]).full_tensor()
-        return head(whole[:, :length], weight.full_tensor())
+    def make_readout(self, hidden: Tensor, weight: Tensor) -> Readout:
+        return _SlicedReadout(hidden, weight, self.config.vocab_size, self.group)
 
 
 def split_tensors(model: Transformer, mesh: DeviceMesh) -> None:
-    """Expects the model on `meta`."""
-    group, length = _Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank()), [0]
-    split_dims = {end.weight: 0 for end in (model.embedding, model.head) if end is not None}
-    for block in model.each_block():
-        for branch in (block.attention, block.mlp):
-            split_dims |= _split_branch(branch, group, length)
-        mix_in(block.attention_norm, _Norm)
-        mix_in(block.mlp_norm, _Norm)
-    mix_in(model.norm, _Norm)
-    first_id = split_range(range(model.config.n_logits), group.size, group.rank).start
+    """Make a model on `meta` compute this rank's share, and turn its parameters into DTensors."""
+    group = _Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
+    split_dims: dict[Tensor, int] = {end.weight: 0 for end in (model.embedding, model.head) if end is not None}
+    for built in model.each_part():
+        if built.part.kind != "block":
+            split_dims |= _split_branch(built.module, built.part, group)
+        elif built.part.is_native:  # Beside its branches it has only layers that work on each position alone.
+            _use_local_layers(built.module, group)
+        else:
+            mix_in(built.module, _ReplicatedBlock, group=group, cuts={}, holder=_Holder(built.module))
+
+    first_id, _ = Cut(0).extent(model.config.n_logits, group.size, group.rank)
     mix_in(model.embedding, _Embedding, group=group, first_id=first_id)
-    mix_in(model, _Root, group=group, length=length)
+    mix_in(model.norm, _LocalNorm, group=group)
+    mix_in(model, _Model, group=group)
     _distribute(model, mesh, split_dims)
 
 
-def _split_branch(branch: nn.Module, group: _Group, length: list[int]) -> dict[Tensor, int]:
-    """Return the dimension along which each of its parameters is split. The others are replicated."""
-    if type(branch) is MixtureOfExperts:  # It routes this rank's own positions; see expert.py.
-        mix_in(branch.router, _Linear)
-        return _split_branch(branch.shared, group, length) if branch.shared else {}
-    if type(branch) is GatedDeltaNet:
-        mix_in(branch, _OnLocalParameters, group=group, length=length, is_whole=False)
-        return {p: int(p is branch.out.weight) for p in branch.parameters() if p is not branch.gain}
-    if type(branch) not in (SwiGLU, Attention):
-        mix_in(branch, _OnLocalParameters, group=group, length=length, is_whole=True)
-        return {}
-    layers = [layer for layer in branch.children() if isinstance(layer, nn.Linear)]
-    for layer in layers:
-        mix_in(layer, _Linear)
-    if isinstance(branch, Attention):
-        _split_heads(branch, group)
-    mix_in(branch, _Branch, group=group)
-    return {parameter: int(layer is layers[-1]) for layer in layers for parameter in layer.parameters()}
+def _split_branch(branch: nn.Module, part: Part, group: _Group) -> dict[Tensor, int]:
+    """Split an attention or an MLP. Return the dimension along which each parameter is cut, if it is."""
+    styles = part.said_by(branch, "tensor_split") or {}
+    if part.is_native and set(styles.values()) == {"branch"}:
+        _use_local_layers(branch, group)
+        inner = [child for name, child in branch.named_children() if name in styles]
+        return {parameter: dim for child in inner for parameter, dim in _split_branch(child, part, group).items()}
+
+    cuts = cuts_of(branch, styles)
+    has_only_layers = all(isinstance(child, Linear | Norm) for child in branch.children())
+    if part.is_native and styles and has_only_layers and not list(branch.parameters(recurse=False)):
+        cuts = _use_local_layers(branch, group, styles, cuts)
+        mix_in(branch, _BranchOfLocalLayers, group=group)
+    else:
+        mix_in(branch, _SplitBranch if cuts else _ReplicatedBranch, group=group, cuts=cuts, holder=_Holder(branch))
+    return {branch.get_parameter(name): cut.dim for name, cut in cuts.items() if cut.dim is not None}
 
 
-def _split_heads(attention: Attention, group: _Group) -> None:
-    def own_columns(layer: nn.Linear) -> tuple[int, int]:
-        heads = layer.out_features // attention.head_dim
-        return heads * group.rank // group.size * attention.head_dim, max(1, heads // group.size) * attention.head_dim
+def _use_local_layers(
+    module: nn.Module, group: _Group, styles: dict[str, Any] | None = None, cuts: dict[str, Cut] | None = None
+) -> dict[str, Cut]:
+    """Make the linear layers and norms among a module's children take their local parameters.
 
-    if attention.k.out_features < group.size * attention.head_dim:
-        for layer in (attention.k, attention.v):
-            mix_in(layer, _SharedHead, columns=own_columns(layer))
-    for norm, layer in ((attention.q_norm, attention.q), (attention.k_norm, attention.k)):
-        if norm is not None:
-            mix_in(
-                norm, _Norm if attention.norms_each_head else _NormAcrossRanks, group=group, columns=own_columns(layer)
-            )
+    Return the cuts that apply to how the parameters are stored: a norm's gain is small, and stays whole.
+    """
+    styles = styles or {}
+    stored = dict(cuts or {})
+    for name, child in module.named_children():
+        if isinstance(child, Linear):
+            own_cuts = {own: stored[f"{name}.{own}"] for own in ("weight", "bias") if f"{name}.{own}" in stored}
+            mix_in(child, _LocalLinear, group=group, cuts=own_cuts)
+        elif isinstance(child, Norm) and name in styles:
+            columns = Cut(0, styles[name].size).extent(child.size, group.size, group.rank)
+            mix_in(child, _NormAcrossRanks, group=group, columns=columns)
+            stored.pop(f"{name}.weight", None)
+        elif isinstance(child, Norm):
+            mix_in(child, _LocalNorm, group=group)
+    return stored
 
 
-def _distribute(model: nn.Module, mesh: DeviceMesh, split_dims: dict[Tensor, int]) -> None:
+def _distribute(model: Transformer, mesh: DeviceMesh, split_dims: dict[Tensor, int]) -> None:
+    """Replace each parameter by a DTensor. Routed experts are left to expert.py."""
+    routed = {mixture.experts for _, block in model.each_block() if (mixture := mixture_in(block))}
     made: dict[Tensor, nn.Parameter] = {}  # A plug-in may use one parameter in two places.
-    for module in model.modules():
-        for name, whole in [] if isinstance(module, Experts) else list(module.named_parameters(recurse=False)):
-            part, placement = whole.detach(), cast(Any, Replicate())
-            if (dim := split_dims.get(whole)) is not None:
-                extent = split_range(range(whole.shape[dim]), mesh.size(), mesh.get_local_rank())
-                part, placement = part.narrow(dim, extent.start, len(extent)).contiguous(), Shard(dim)
-            tensor = DTensor.from_local(part, mesh, [placement], shape=whole.shape, stride=whole.stride())
-            setattr(module, name, made.setdefault(whole, nn.Parameter(tensor, whole.requires_grad)))
+    for module in (module for module in model.modules() if module not in routed):
+        for name, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if whole not in made:
+                made[whole] = nn.Parameter(_as_dtensor(whole, mesh, split_dims.get(whole)), whole.requires_grad)
+            setattr(module, name, made[whole])
+
+
+def _as_dtensor(whole: Tensor, mesh: DeviceMesh, dim: int | None) -> DTensor:
+    if dim is None:
+        return DTensor.from_local(whole.detach(), mesh, [Replicate()], shape=whole.shape, stride=whole.stride())
+    extent = Cut(dim).extent(whole.shape[dim], mesh.size(), mesh.get_local_rank())
+    own = whole.detach().narrow(dim, *extent).contiguous()
+    return DTensor.from_local(own, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())

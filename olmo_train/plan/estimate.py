@@ -1,11 +1,13 @@
 """The memory and the traffic of a step, from the config alone. `check` prints them, and `auto` relies on them."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from olmo_train.config import RunConfig
-from olmo_train.config.model import DELTANET, ModelConfig, chunk_tokens
+from olmo_train.config.model import ModelConfig, chunk_tokens
+from olmo_train.config.part import Activations, Computing, Cost
 from olmo_train.parallel.layout import Layout
 from olmo_train.plan.parameters import ParameterCounts
 
@@ -77,18 +79,22 @@ class Holding(NamedTuple):
 
 
 def holding(model: ModelConfig, layout: Layout, pipeline_rank: int) -> Holding:
-    stages, sizes = layout.stage_layers(model)[pipeline_rank :: layout.pipeline], model.layer_parameters()
-    sparse, experts = model.sparse_layers, model.expert_parameters
-    sizes = [*sizes[: sparse.start], *(size - experts for size in sizes[sparse.start :])]
+    stages = layout.stage_layers(model)[pipeline_rank :: layout.pipeline]
+    costs = model.layer_costs()
+    own_costs = [costs[layer] for layers in stages for layer in layers]
+
+    def on_a_tensor_rank(cost: Cost) -> int:
+        return cost.replicated + (cost.parameters - cost.routed - cost.replicated) // layout.tensor
+
     return Holding(
         chunks=[len(layers) for layers in stages],
         is_first=pipeline_rank == 0,
         is_last=pipeline_rank == layout.pipeline - 1,
-        block=max(sizes) // layout.tensor,
+        block=max(map(on_a_tensor_rank, set(costs))),
         head=model.n_logits * model.d_model // layout.tensor,
-        blocks=sum(sum(sizes[layers.start : layers.stop]) for layers in stages) // layout.tensor,
-        sparse_layers=sum(len(range(max(layers.start, sparse.start), layers.stop)) for layers in stages),
-        experts=experts // layout.expert,
+        blocks=on_a_tensor_rank(Cost.total(own_costs)),
+        sparse_layers=sum(1 for cost in own_costs if cost.routed),
+        experts=max(cost.routed for cost in costs) // layout.expert,
     )
 
 
@@ -97,39 +103,26 @@ def _held_ends(model: ModelConfig, held: Holding) -> int:
     return held.ends - held.head * (model.tie_embeddings and held.is_first and held.is_last)
 
 
-class _TokenBytes(NamedTuple):
-    kept: int  # by a block for its backward pass, on average
-    passing: int  # within one backward pass
-    remade: int  # Compiling does not keep the MLP's gating, and makes it again.
+def _token_bytes(config: RunConfig, setup: Setup) -> Activations:
+    """Return the activations of a block that has the model's largest part of each kind."""
+    computing = Computing(
+        setup.layout.degrees,
+        value_bytes=2 if setup.bf16 else 4,
+        compiled=setup.compiled,
+        on_cpu=setup.device_type == "cpu",
+        seq_len=config.data.seq_len,
+    )
+    by_kind: dict[str, list[Activations]] = defaultdict(list)
+    for part, layer in config.model.parts_in_use().items():
+        by_kind[part.kind].append(part.activations(config.model, layer, computing))
 
-
-def _token_bytes(config: RunConfig, setup: Setup) -> _TokenBytes:
-    model, layout, size, eager = config.model, setup.layout, 2 if setup.bf16 else 4, not setup.compiled
-    d, q, kv = model.d_model // layout.tensor, model.q_width // layout.tensor, _kv_width(model, layout)
-    gathered_d = model.d_model * (layout.tensor > 1)  # Within a branch, tensor ranks have every position.
-    ff = model.ff_width // layout.tensor * bool(model.sparse_layers.start)
-    routed = routing = 0  # A token has a row for each of its experts.
-    if moe := model.moe:
-        ff = max(ff, (moe.top_k * model.expert_width + moe.shared_d_ff) // layout.tensor)
-        routed, routing = moe.top_k * d, (12 * moe.n_experts + 40 * moe.top_k) // layout.tensor
-
-    # Uncompiled, the norms, RoPE and the gating keep their inputs too.
-    kept = size * (3 * d + 3 * q + 2 * kv + 2 * ff) + routing + size * routed * (eager or layout.expert > 1)
-    kept += eager * (size * 2 * (ff + gathered_d) + 4 * 2 * d + (size + 4) * (q + kv) * model.qk_norm)
-    kept += eager * bool(routed) * (size * ff + 4 * d)
-    if setup.device_type == "cpu" and model.attention_dropout:  # Only the kernel that stores every score has dropout.
-        kept += 12 * model.n_heads * config.data.seq_len
-    passing = size * (2 * ff + 3 * gathered_d + routed * (2 + 2 * (layout.expert > 1)))
-    if any(name.startswith("softmax_gated") for name in model.attention_pattern):
-        kept += size * q * (1 + eager)
-    if DELTANET in model.attention_pattern:
-        heads, key_dim, value_dim = model.deltanet_shape
-        more = size * heads * (2 * key_dim + 3 * value_dim) // layout.tensor - size * (3 * q + 2 * kv)
-        kept += max(0, more) * model.attention_pattern.count(DELTANET) // len(model.attention_pattern)
-        # The rule's intermediates are fp32, and each chunk of 64 positions has its own states.
-        of_head = 20 * (key_dim + value_dim) + 8 * 64 + 5 * key_dim * (key_dim + value_dim) // 64
-        passing = max(passing, 2 * heads * of_head // layout.tensor)
-    return _TokenBytes(kept, passing, size * 2 * ff * (setup.compiled and setup.recompute < 1))
+    kept = sum(max(one.kept for one in of_kind) for of_kind in by_kind.values())
+    [block] = by_kind.pop("block")
+    # The branches' backward passes come one after the other.
+    branches = [one for of_kind in by_kind.values() for one in of_kind]
+    passing = block.passing + max((branch.passing for branch in branches), default=0)
+    remade = max(one.remade for one in [block, *branches]) if setup.recompute < 1 else 0
+    return Activations(kept, passing, remade)
 
 
 def _layers_in_flight(setup: Setup, held: Holding, pipeline_rank: int) -> int:
@@ -175,7 +168,7 @@ def memory_estimate(config: RunConfig, setup: Setup, pipeline_rank: int | None =
     in_loss += setup.reshard * (size * block + head * (size * gathers + 4 * reduces_early))
     in_loss += 3 * tokens * size * gathered_d * held.is_last
     # After the MLP's gating come all the keys of a split context.
-    all_keys = 6 * size * layout.context * _kv_width(model, layout) * (layout.context > 1)
+    all_keys = 6 * size * layout.context * model.kv_width_on(layout.tensor) * (layout.context > 1)
     in_backward = tokens * (kept * (setup.recompute == 1) + passing + max(remade, all_keys))
     in_backward += block * (size * (3 + gathers) + 4 if setup.reshard else size) + size * head * model.tie_embeddings
     last_reduction = ends * (size + 4)
@@ -187,10 +180,6 @@ def memory_estimate(config: RunConfig, setup: Setup, pipeline_rank: int | None =
         "gathered weights": size * ends + (0 if setup.reshard else size * blocks + 4 * (blocks + ends)),
         "activations and loss": max(stored + max(in_loss, in_backward), last_reduction),
     }
-
-
-def _kv_width(model: ModelConfig, layout: Layout) -> int:
-    return max(1, model.kv_heads // layout.tensor) * model.head_dim
 
 
 def traffic_by_kind(
@@ -216,7 +205,7 @@ def traffic_by_kind(
     groups = {
         "tensor": (hidden * (exchanges * branches + 2 * (held.is_first + held.is_last)), layout.tensor, 1),
         "context": (
-            6 * count * layers * tokens * layout.context * _kv_width(model, layout) * size,
+            6 * count * layers * tokens * layout.context * model.kv_width_on(layout.tensor) * size,
             layout.context,
             layout.tensor,
         ),

@@ -1,13 +1,18 @@
 """A model's parameters as the optimizer will see them, counted without allocating any."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from olmo_train.base.errors import require
 from olmo_train.base.params import ParamSpec
+from olmo_train.base.registry import named_by
 from olmo_train.config import RunConfig
-from olmo_train.config.model import DELTANET, ModelConfig
+from olmo_train.config.model import ModelConfig
+from olmo_train.config.optim import OptimConfig
 from olmo_train.optim.groups import check_groups, check_muon_shape, group_of, uses_muon
+
+if TYPE_CHECKING:
+    from olmo_train.model.transformer import Transformer
 
 
 class ParameterCounts(NamedTuple):
@@ -16,46 +21,56 @@ class ParameterCounts(NamedTuple):
     frozen_layers: frozenset[int] = frozenset()
 
 
-def require_masked_attention(model: ModelConfig, needed_by: str) -> None:
-    """Refuses an attention plug-in that cannot be told where a document or a conversation ends."""
-    if "attention" not in model.plugin_kinds:
-        return
+def _is_all_native(model: ModelConfig) -> bool:
+    return all(part.is_native for part in model.parts_in_use())
+
+
+def _on_meta(model: ModelConfig) -> "Transformer":
     import torch  # Only here, so that `check --offline` need not wait for it.
 
     from olmo_train.model.transformer import Transformer
 
     with torch.device("meta"):
-        built = Transformer(model)
-    for layer, block in enumerate(built.each_block()):
-        require(
-            {"mask", "documents"} & set(block.attention_inputs),
-            f"{needed_by} needs the attention {model.part_name('attention', layer)!r} to take `mask` or `documents`",
-        )
+        return Transformer(model)
+
+
+def require_masked_attention(model: ModelConfig, needed_by: str) -> None:
+    """Refuse an attention that cannot be told where a document or a conversation ends."""
+    if _is_all_native(model):
+        return
+    for built in _on_meta(model).each_part():
+        if built.part.kind == "attention":
+            require(
+                named_by(built.module.forward, {"mask": None, "documents": None}),
+                f"{needed_by} needs {built.part.label} to take `mask` or `documents`",
+            )
 
 
 def count_parameters(config: RunConfig) -> ParameterCounts:
-    """It also refuses groups that match nothing, and an attention plug-in that would ignore document masking."""
-    model, trained = config.model, Counter[ParamSpec]()
+    """Count what is trained. Refuse groups that match nothing, and an attention that would ignore document masking."""
+    model = config.model
     if config.data.document_masking:
         require_masked_attention(model, "data.document_masking")
-    is_unusual = model.moe or model.qkv_bias or model.qk_norm_per_head or DELTANET in model.attention_pattern
-    if model.plugin_kinds or config.optim.groups or (is_unusual and config.optim.name == "muon"):
-        import torch  # Only here, so that `check --offline` need not wait for it.
 
-        from olmo_train.model.transformer import Transformer
-
-        with torch.device("meta"):
-            built = Transformer(model)
-        check_groups(config.optim, list(built.specs), [name for name, _ in built.named_buffers()])
-        for name, parameter in built.named_parameters():
-            if parameter.requires_grad and not group_of(config.optim, name).frozen:
-                check_muon_shape(config.optim, name, built.specs[name], tuple(parameter.shape))
-                trained[built.specs[name]] += parameter.numel()
+    if config.optim.groups or not _is_all_native(model):
+        trained = _trained_by_spec(model, config.optim)
     else:
-        matrices = sum(model.layer_parameters()) - model.n_layers * model.block_gains
-        trained.update(
-            {ParamSpec("matrix", 0, 0): matrices, ParamSpec("other", None, 0): model.n_parameters - matrices}
-        )
+        matrices = sum(cost.matrices for cost in model.layer_costs())
+        others = model.n_parameters - matrices
+        trained = Counter({ParamSpec("matrix", 0, 0): matrices, ParamSpec("other", None, 0): others})
+
     moments = sum(count * (1 if uses_muon(config.optim, spec) else 2) for spec, count in trained.items())
-    frozen = set(range(model.n_layers)) - {spec.layer for spec in trained} if config.optim.groups else set()
-    return ParameterCounts(trained.total(), moments, frozenset(frozen))
+    frozen_layers = set(range(model.n_layers)) - {spec.layer for spec in trained} if config.optim.groups else set()
+    return ParameterCounts(trained.total(), moments, frozenset(frozen_layers))
+
+
+def _trained_by_spec(model: ModelConfig, optim: OptimConfig) -> Counter[ParamSpec]:
+    built = _on_meta(model)
+    check_groups(optim, list(built.specs), buffers=[name for name, _ in built.named_buffers()])
+
+    trained = Counter[ParamSpec]()
+    for name, parameter in built.named_parameters():
+        if parameter.requires_grad and not group_of(optim, name).frozen:
+            check_muon_shape(optim, name, built.specs[name], tuple(parameter.shape))
+            trained[built.specs[name]] += parameter.numel()
+    return trained

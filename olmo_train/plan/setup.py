@@ -89,7 +89,7 @@ def flex_problem(config: RunConfig, context: int, compiled: bool, packed: bool =
     model = config.model
     slides = any(map(model.slides, range(model.n_layers))) and (model.sliding_window or 0) < config.data.seq_len
     uses_flex = config.data.document_masking or packed or slides or context > 1
-    if not uses_flex or (compiled and not model.attention_dropout and model.head_dim >= 16):
+    if not uses_flex or (compiled and not model.attention_dropout and model.head_size >= 16):
         return None
     return (
         "on a GPU, document masking, packed conversations, sliding windows and parallel.context use the flex kernel, "
@@ -108,7 +108,7 @@ def float8_problem(config: RunConfig, machine: Machine, tensor: int) -> str | No
     widths: dict[str, float] = {"d_model": model.d_model}
     if machine.device_type == "cuda":  # Its kernels would refuse what tensor parallelism leaves of a layer.
         widths["n_heads × head_dim"] = model.q_width / tensor
-        widths["n_kv_heads × head_dim"] = max(1, model.kv_heads // tensor) * model.head_dim
+        widths["n_kv_heads × head_dim"] = model.kv_width_on(tensor)
         widths["d_ff"] = model.ff_width / tensor if model.sparse_layers.start else 0
         widths["moe.shared_d_ff"] = model.moe.shared_d_ff / tensor if model.moe else 0
     odd = [key for key, width in widths.items() if width % 16]

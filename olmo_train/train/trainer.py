@@ -100,7 +100,7 @@ class Trainer:
         keeps_kernels = setup.compiled and config.train.compile_cache
         self._compile_cache = CompileCache(config, setup, mesh) if keeps_kernels else None
         world.hosts.on_each(lambda: check_attention(config, setup.dtype, world.device, packed))
-        world.hosts.on_each(lambda: check_plugins(config, setup.dtype, world.device, packed))
+        extras = world.hosts.on_each(lambda: check_plugins(config, setup.dtype, world.device, packed))[0]
         split = build_model(
             config.model,
             config.seed,
@@ -111,6 +111,7 @@ class Trainer:
             reshard=setup.reshard,
             float8=config.train.float8,
             is_frozen=lambda name: group_of(config.optim, name).frozen,
+            extras=extras,
         )
         self.model = model = split.model
         parameters: dict[str, Tensor] = dict(model.named_parameters())

@@ -55,7 +55,7 @@ def product_seconds(config: RunConfig, keys_seen: float, device: torch.device) -
         seconds += count * sum(_best_seconds(*pair) for pair in ((x, weight.T), (upstream, weight), (upstream.T, x)))
     # Attention has two products that make scores, and four that take them.
     size = min(config.data.seq_len, 512)
-    heads, scores = random(model.n_heads, size, model.head_dim), random(model.n_heads, size, size)
+    heads, scores = random(model.n_heads, size, model.head_size), random(model.n_heads, size, size)
     of_tile = 2 * _best_seconds(heads, heads.mT) + 4 * _best_seconds(scores, heads)
     pairs = config.train.global_batch_size * config.data.seq_len * keys_seen
     return seconds + of_tile * model.n_layers * pairs / size**2

@@ -11,7 +11,7 @@ from olmo_train.job import hardware
 from olmo_train.job.cards import peak_flops
 from olmo_train.metrics import monitor
 from olmo_train.metrics.ledger import lagging_rank
-from olmo_train.model import attention
+from olmo_train.model.kernels import attention
 from olmo_train.plan import estimate, setup
 from tests.support.lab import assert_close
 
@@ -87,8 +87,8 @@ def test_the_interconnect_is_reported(tmp_path, monkeypatch, capfd, tool, link, 
 
 @pytest.mark.parametrize("fault", [lambda out: out.roll(1, dims=2), lambda out: out + (out - out.detach())])
 def test_a_wrong_attention_kernel_or_gradient_stops_the_run(lab, monkeypatch, fault):
-    kernel = attention.causal_attention
-    monkeypatch.setattr(attention, "causal_attention", lambda *inputs: fault(kernel(*inputs)))
+    kernel = attention.banded_attention
+    monkeypatch.setattr(attention, "banded_attention", lambda *inputs: fault(kernel(*inputs)))
     with pytest.raises(UserError, match="differs from the math one"):
         Trainer(lab.config("train.precision=bf16"))
 
@@ -113,7 +113,7 @@ def test_the_auto_micro_batch_is_the_largest_that_fits_and_changes_no_result(lab
 
 @contextmanager
 def slow_head_on_rank_1(trainer):
-    loss = trainer._step.runner.loss
+    loss = trainer._step.losses.fused
     exponentiate = loss._exponentiate
     loss._exponentiate = lambda *inputs: (time.sleep(0.3 * trainer.world.rank), exponentiate(*inputs))[1]
     yield

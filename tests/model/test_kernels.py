@@ -31,7 +31,10 @@ def test_banded_attention(seq, dtype, tolerance, monkeypatch):
     def textbook(q, k, v):
         return (q @ k.mT / 8**0.5 + torch.full((seq, seq), -torch.inf).triu(1)).softmax(-1) @ v
 
-    assert_same_with_gradients(cpu_kernels.causal_attention, textbook, inputs, tolerance)
+    def ours(q, k, v):
+        return cpu_kernels.banded_attention(q, k, v, None, None, None, None)
+
+    assert_same_with_gradients(ours, textbook, inputs, tolerance)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -74,7 +77,7 @@ def test_banded_attention_under_documents_and_windows(seed):
         return (q @ k.mT / 8**0.5).masked_fill(~allowed, -torch.inf).softmax(-1) @ v + q + k[:, :, positions]
 
     def ours(q, k, v):
-        return cpu_kernels.banded_attention(q, k, v, spans, documents, window) + q + k[:, :, positions]
+        return cpu_kernels.banded_attention(q, k, v, spans, documents, window, None) + q + k[:, :, positions]
 
     inputs = [torch.randn(2, length, 2, 8).transpose(1, 2) for length in (len(positions), 400, 400)]
     assert_same_with_gradients(ours, textbook, inputs, 1e-5)

@@ -128,6 +128,13 @@ def test_context_parallelism_is_refused_by_name(lab, cli):
 
 
 @slow
+def test_a_hybrid_compiles_to_whole_graphs_under_tensor_parallelism(lab):
+    options = (HYBRID, "model.n_layers=2", "train={duration: 2, global_batch_size: 2}")
+    run = lab.train("run", *options, T, "train.compile=true", ranks=2, meddle=without_generating_code)
+    assert_same_rows(run, lab.train("one", *options))
+
+
+@slow
 def test_a_hybrid_compiles_in_bf16(lab):
     options = (HYBRID, MASKING, "train={duration: 3, global_batch_size: 2}", "optim.lr=1e-4", "data.seq_len=80")
     compiled = lab.train("compiled", *options, "train={compile: true, precision: bf16}", meddle=without_generating_code)

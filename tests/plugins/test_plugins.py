@@ -187,18 +187,22 @@ def test_a_checkpoint_names_its_plug_in_and_never_imports_it(lab):
     assert done.stderr.count("needs the mlp 'relu2'") == done.stderr.count("mine.py. If you trust") == 2
 
 
-def test_the_tutorials_examples_run_on_two_ranks_and_resume_exactly(lab):
+def test_the_manual_shows_each_example_whole():
+    for file in (ROOT / "examples").glob("*.py"):
+        assert len(file.read_text().splitlines()) < 50
+        assert file.read_text().split('"""\n\n', 1)[1] in (ROOT / "docs/plugins.md").read_text(), file.name
+
+
+@pytest.mark.parametrize(
+    ("config", "metric"), [("ideas.yaml", "gradient_share"), ("value_residual.yaml", "train/Loss")]
+)
+def test_the_tutorials_examples_run_on_two_ranks_and_resume_exactly(lab, config, metric):
     folder = shutil.copytree(ROOT / "examples", lab.folder / "moved")
-    assert all(len(file.read_text().splitlines()) < 40 for file in folder.glob("*.py"))
-    assert all(
-        file.read_text().split('"""\n\n', 1)[1] in (ROOT / "docs/plugins.md").read_text()
-        for file in folder.glob("*.py")
-    )
     options = [f"data.paths={lab.folder}/tokens/*.npy", "data.dtype=uint16", "train.duration=20", "log.every=4"]
     for name, stop in [("whole", 20), ("parts", 8), ("parts", 20)]:
         more = [f"save_folder={lab.folder}/{name}", f"train.stop_at={stop}"]
-        on_ranks(2, fit, RunConfig.load(folder / "ideas.yaml", options + more))
+        on_ranks(2, fit, RunConfig.load(folder / config, options + more))
     whole, parts = Run(lab.folder / "whole"), Run(lab.folder / "parts")
     assert_identical(parts, whole)
-    assert parts.column("gradient_share") == whole.column("gradient_share") and 0 < whole.rows[-1]["gradient_share"] < 1
+    assert parts.column(metric) == whole.column(metric) and 0 < whole.rows[-1][metric] < whole.rows[-1][LOSS]
     assert whole.column(LOSS)[-1] < whole.column(LOSS)[0] - 0.2

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from olmo_train.base.torch_private import onednn_linear, softmax_gradient
+
 # torch gives fp32 products to MKL, which holds back on AMD's CPUs; oneDNN is up to twice as fast there.
 _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("sse4a"))
 _SCORES_AT_ONCE = 1 << 21
@@ -33,7 +35,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T. oneDNN takes `b` in either layout and copies a transposed `a`, so that must be the smaller."""
     if not a.is_contiguous() and len(a) > len(b):
         return _product(b, a).T
-    return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return onednn_linear(a, b)
 
 
 @torch.library.custom_op("olmo_train::product", mutates_args=())
@@ -64,60 +66,78 @@ class _Band(NamedTuple):
 def _causal_bands(q: Tensor) -> Iterator[_Band]:
     batch, heads, seq, _ = q.shape
     size = min(seq, max(_BAND, seq // 8))
-    count, future = max(1, _SCORES_AT_ONCE // (heads * seq * size)), q.new_full((size, size), -torch.inf).triu(1)
-    for sample, start in product(range(0, batch, count), range(0, seq, size)):
+    n_samples = max(1, _SCORES_AT_ONCE // (heads * seq * size))
+    future = q.new_full((size, size), -torch.inf).triu(1)
+    for sample, start in product(range(0, batch, n_samples), range(0, seq, size)):
         stop = min(start + size, seq)
-        yield _Band(
-            slice(sample, sample + count), slice(start, stop), slice(stop), future[: stop - start, : stop - start]
-        )
+        bias = future[: stop - start, : stop - start]
+        yield _Band(slice(sample, sample + n_samples), slice(start, stop), slice(stop), bias)
 
 
 def _masked_bands(q: Tensor, spans: list[int], documents: Tensor | None, window: int | None) -> Iterator[_Band]:
-    """Each band gets only the keys from the first that one of its queries may see."""
+    """Yield bands that each have only the keys from the first that one of its queries may see."""
     for sample in range(len(q)):
-        ids, row = np.zeros(max(spans), int) if documents is None else documents[sample].numpy(), 0
-        _, first_keys, numbers = np.unique(ids, return_index=True, return_inverse=True)
+        ids = np.zeros(max(spans), int) if documents is None else documents[sample].numpy()
+        _, document_starts, numbers = np.unique(ids, return_index=True, return_inverse=True)
+        row = 0  # of q, which holds only the spans' positions
         for span_start, span_stop in zip(spans[::2], spans[1::2], strict=True):
             for start in range(span_start, span_stop, _BAND):
                 stop = min(start + _BAND, span_stop)
-                first = max(first_keys[numbers[start:stop]].min(), start + 1 - (window or stop))
+                reach = window or stop
+                first = max(document_starts[numbers[start:stop]].min(), start + 1 - reach)
                 first -= first % 32  # oneDNN builds a kernel for each new shape.
-                at, keys = np.arange(start, stop, dtype=np.int32)[:, None], np.arange(first, stop, dtype=np.int32)
-                hidden = (keys > at) | (keys <= at - (window or stop)) | (ids[start:stop, None] != ids[first:stop])
+
+                queries = np.arange(start, stop, dtype=np.int32)[:, None]
+                keys = np.arange(first, stop, dtype=np.int32)
+                hidden = (keys > queries) | (keys <= queries - reach) | (ids[start:stop, None] != ids[first:stop])
                 bias = q.new_zeros(hidden.shape).masked_fill_(torch.from_numpy(hidden), -torch.inf)
-                yield _Band(slice(sample, sample + 1), slice(row, row := row + stop - start), slice(first, stop), bias)
+                yield _Band(slice(sample, sample + 1), slice(row, row + stop - start), slice(first, stop), bias)
+                row += stop - start
 
 
-def _bands(q: Tensor, k: Tensor, spans: list[int] | None, *mask: Any) -> Iterator[tuple[Any, ...]]:
+def _weighted_bands(
+    q: Tensor, k: Tensor, spans: list[int] | None, documents: Tensor | None, window: int | None, scale: float
+) -> Iterator[tuple[Any, ...]]:
     """Yield the index of a band's queries and that of its keys, then its scaled queries, its keys and its weights.
 
     oneDNN needs contiguous operands. Copied here, each is copied once, and not while it is transposed.
     """
-    for samples, rows, columns, bias in _masked_bands(q, spans, *mask) if spans else _causal_bands(q):
-        band, seen = (samples, slice(None), rows), (samples, slice(None), columns)
-        queries, keys = q[band], k[seen].contiguous()
-        queries = torch.mul(queries, q.shape[-1] ** -0.5, out=q.new_empty(queries.shape))
+    for band in _masked_bands(q, spans, documents, window) if spans else _causal_bands(q):
+        asking = (band.samples, slice(None), band.queries)
+        seen = (band.samples, slice(None), band.keys)
+        keys = k[seen].contiguous()
+        queries = torch.mul(q[asking], scale, out=q.new_empty(q[asking].shape))
+
         scores = queries @ keys.mT
-        scores[..., -bias.shape[1] :] += bias
-        yield band, seen, queries, keys, scores.softmax(dim=-1)
+        scores[..., -band.bias.shape[1] :] += band.bias
+        yield asking, seen, queries, keys, scores.softmax(dim=-1)
+
+
+def _empty_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    """Return it with the queries' strides if it has their shape, which saves the caller a copy."""
+    return torch.empty_like(q) if v.shape[3] == q.shape[3] else q.new_empty(*q.shape[:3], v.shape[3])
 
 
 @torch.library.custom_op("olmo_train::banded_attention", mutates_args=())
 def banded_attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: list[int] | None, documents: Tensor | None, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: list[int] | None,
+    documents: Tensor | None,
+    window: int | None,
+    scale: float | None,
 ) -> Tensor:
-    """All (batch, heads, seq, head_dim). Unlike SDPA's CPU kernel, it skips most of what is masked.
+    """Attend a band of queries at a time. Unlike SDPA's CPU kernel, this skips most of what is masked.
 
-    `spans` holds the start and the stop of each run of positions that has queries. With none, it is plain causal.
+    q, k, v: (batch, heads, seq, size). `spans` holds the start and the stop of each run of positions that has queries.
+    With none, it is plain causal attention.
     """
-    out = torch.empty_like(q)
-    for band, seen, _, _, weights in _bands(q, k, spans, documents, window):
-        out[band] = weights @ v[seen].contiguous()
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    out = _empty_output(q, k, v)
+    for asking, seen, _, _, weights in _weighted_bands(q, k, spans, documents, window, scale):
+        out[asking] = weights @ v[seen].contiguous()
     return out
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return banded_attention(q, k, v, None, None, None)
 
 
 @torch.library.custom_op("olmo_train::banded_attention_gradients", mutates_args=())
@@ -129,27 +149,32 @@ def _attention_gradients(
     spans: list[int] | None,
     documents: Tensor | None,
     window: int | None,
+    scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_q, grad_k, grad_v, scale = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v), q.shape[-1] ** -0.5
-    for band, seen, queries, keys, weights in _bands(q, k, spans, documents, window):
-        grad_out = upstream[band].contiguous()
-        grad_scores = torch._softmax_backward_data(grad_out @ v[seen].contiguous().mT, weights, -1, weights.dtype)
-        torch.mul(grad_scores @ keys, scale, out=grad_q[band])
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    grad_q = torch.empty_like(q)
+    grad_k = torch.zeros_like(k)
+    grad_v = torch.zeros_like(v)
+    for asking, seen, queries, keys, weights in _weighted_bands(q, k, spans, documents, window, scale):
+        grad_out = upstream[asking].contiguous()
+        grad_scores = softmax_gradient(grad_out @ v[seen].contiguous().mT, weights)
+        torch.mul(grad_scores @ keys, scale, out=grad_q[asking])
         grad_k[seen].add_(grad_scores.mT @ queries)
         grad_v[seen].add_(weights.mT @ grad_out)
     return grad_q, grad_k, grad_v
 
 
 def _save_attention_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    q, k, v, ctx.spans, documents, ctx.window = inputs
+    q, k, v, ctx.spans, documents, ctx.window, ctx.scale = inputs
     ctx.save_for_backward(q, k, v, documents)
 
 
 def _attention_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, documents = ctx.saved_tensors
-    return *_attention_gradients(upstream, q, k, v, ctx.spans, documents, ctx.window), None, None, None
+    gradients = _attention_gradients(upstream, q, k, v, ctx.spans, documents, ctx.window, ctx.scale)
+    return *gradients, None, None, None, None
 
 
-banded_attention.register_fake(lambda q, *_: torch.empty_like(q))
+banded_attention.register_fake(_empty_output)
 _attention_gradients.register_fake(lambda _, *inputs: tuple(map(torch.empty_like, inputs[:3])))
 banded_attention.register_autograd(_attention_backward, setup_context=_save_attention_inputs)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
+from olmo_train.model.parts.deltanet import CHUNK
 
 
 @torch.library.custom_op("olmo_train::affine_scan", mutates_args=())

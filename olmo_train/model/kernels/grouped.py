@@ -33,7 +33,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     `ends` is on the device if that has a grouped kernel, and else on the host.
     """
     if has_grouped_kernel(weights):
-        return torch._grouped_mm(rows, weights.mT, ends)
+        return F.grouped_mm(rows, weights.mT, offs=ends)
     return _looped_linear(rows, weights, ends)
 
 
@@ -41,8 +41,9 @@ def _groups(rows: Tensor, ends: Tensor) -> Iterator[tuple[int, int, int]]:
     """Yield each group's start, its stop, and a stop at or after that which makes a fast product."""
     for start, stop in pairwise([0, *ends.tolist()]):
         # oneDNN takes milliseconds to build a kernel for a shape that it has not seen, so a CPU gets few shapes.
-        multiple = max(16, 1 << (stop - start).bit_length() >> 5) if rows.is_cpu and stop - start > 4 else 1
-        yield start, stop, stop + (start - stop) % multiple
+        count = stop - start
+        multiple = max(16, 2 ** count.bit_length() // 32) if rows.is_cpu and count > 4 else 1
+        yield start, stop, stop + -count % multiple
 
 
 def _rows(tensor: Tensor, start: int, stop: int, count: int) -> Tensor:
@@ -64,9 +65,8 @@ def _multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
 def _looped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     out = rows.new_empty(len(rows), weights.shape[1])
     for (start, _, stop), weight in zip(_groups(rows, ends), weights, strict=True):
-        _multiply_into(
-            out[start:stop], _rows(rows, start, stop, stop - start), weight.T
-        )  # The next mends its own rows.
+        # Padding overwrites the next group's rows, whose own product then replaces them.
+        _multiply_into(out[start:stop], _rows(rows, start, stop, stop - start), weight.T)
     return out
 
 

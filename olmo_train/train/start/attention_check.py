@@ -27,7 +27,7 @@ def attention_error(config: RunConfig, dtype: torch.dtype, device: torch.device,
     generator = torch.Generator().manual_seed(0)
     # q, k, v and the output's gradient, in the layout that the model has: heads are strided.
     inputs = [
-        torch.randn(1, seq, heads, model.head_dim, generator=generator).to(device, dtype).transpose(1, 2)
+        torch.randn(1, seq, heads, model.head_size, generator=generator).to(device, dtype).transpose(1, 2)
         for heads in (model.n_heads, model.kv_heads, model.kv_heads, model.n_heads)
     ]
     # The math kernel stores every score, so it gets only the first positions.

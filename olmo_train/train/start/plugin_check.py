@@ -13,12 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from olmo_train.base.errors import UserError, require
+from olmo_train.base.micro_batch import MicroBatch
 from olmo_train.base.params import ParamSpec
 from olmo_train.base.registry import is_built_in, require_signature
 from olmo_train.config import RunConfig
-from olmo_train.model.loss import chosen_token_loss
-from olmo_train.model.plugins import repeatable
-from olmo_train.model.trial import Demands, try_modules
+from olmo_train.config.part import Degrees
+from olmo_train.model.building import repeatable
+from olmo_train.model.loss import chosen_token_loss, next_tokens
+from olmo_train.model.objective import build_objective
+from olmo_train.model.readout import Readout
+from olmo_train.model.trial import NO_EXTRAS, BlockExtras, Conditions, block_extras, try_modules
 from olmo_train.optim.schedule import Schedule
 from olmo_train.optim.torch_optimizer import build_optimizer
 from olmo_train.train.callbacks import Callbacks
@@ -26,14 +30,16 @@ from olmo_train.train.callbacks import Callbacks
 _CALLBACK_ARGUMENTS = {"on_start": 1, "before_update": 1, "on_log": 2, "on_end": 1}
 
 
-def check_plugins(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool) -> None:
+def check_plugins(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool) -> BlockExtras:
     """Refuse a plug-in that would train wrongly, or fail late. An error in its own code keeps its traceback.
 
-    `packed` says that the data holds conversations.
+    `packed` says that the data holds conversations. Return what the blocks turn out to carry, and their losses.
     """
-    _try_modules(config, dtype, device, packed)
+    extras = _try_modules(config, dtype, device, packed)
     _try_loss(config, device)
+    _try_objective(config, dtype, device)
     _try_callbacks(config)
+    return extras
 
 
 def plugin_problems(config: RunConfig, packed: bool) -> list[str]:
@@ -41,10 +47,11 @@ def plugin_problems(config: RunConfig, packed: bool) -> list[str]:
     if not config.uses_plugins:
         return []
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
-    trials: dict[str, Callable[[], None]] = {
+    dtype = torch.bfloat16 if device.type == "cuda" and config.train.precision != "fp32" else torch.float32
+    trials: dict[str, Callable[[], object]] = {
         "a plug-in's module": partial(_try_modules, config, dtype, device, packed),
         f"the loss {config.train.loss!r}": partial(_try_loss, config, device),
+        f"the objective {config.train.objective['name']!r}": partial(_try_objective, config, dtype, device),
         f"the optimizer {config.optim.name!r}": partial(_try_optimizer, config, device),
         f"the schedule {config.optim.schedule.name!r}": partial(_try_schedule, config),
         "a callback": partial(_try_callbacks, config),
@@ -84,15 +91,17 @@ def _process_group_of_one() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _try_modules(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool) -> None:
+def _try_modules(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool) -> BlockExtras:
     if not config.model.plugin_parts:
-        return
+        return NO_EXTRAS
     documents_for = "data.document_masking" if config.data.document_masking else None
     if packed:
         documents_for = "training on packed conversations"
-    demands = Demands(documents_for, splits_context=config.parallel.context > 1)
-    # fp32 shows smaller leaks, but a GPU kernel may take only bf16.
-    try_modules(config.model, demands, dtype if device.type == "cuda" else torch.float32, device)
+    degrees = Degrees(config.parallel.tensor, config.parallel.context)
+    conditions = Conditions(degrees, documents_for, packed or degrees.context > 1, dtype, device)
+
+    try_modules(config.model, conditions)
+    return block_extras(config.model, conditions)
 
 
 def _try_loss(config: RunConfig, device: torch.device) -> None:
@@ -106,9 +115,43 @@ def _try_loss(config: RunConfig, device: torch.device) -> None:
         require_signature(label, token_loss, logits, targets)
         losses = token_loss(logits, targets)
 
-    shape = tuple(losses.shape) if isinstance(losses, torch.Tensor) else type(losses).__name__
+    shape = _shape_of(losses)
     require(shape == (3,), f"{label} must return one number a token, but for 3 tokens it gave {shape}")
     require(losses.requires_grad, f"{label} has no gradient with respect to the logits")
+
+
+def _try_objective(config: RunConfig, dtype: torch.dtype, device: torch.device) -> None:
+    entry = config.train.objective
+    objective = build_objective(entry)
+    if is_built_in("objective", entry["name"]):
+        return
+    label = f"the objective {entry['name']!r}"
+    model = config.model
+    shape = (2, min(config.data.seq_len, 16))
+
+    with repeatable("trial", device):
+        tokens = torch.randint(model.vocab_size, shape, device=device)
+        batch = MicroBatch(tokens, next_tokens(tokens), counted=torch.ones_like(tokens, dtype=torch.bool))
+        hidden = torch.randn(*shape, model.d_model, dtype=dtype, device=device, requires_grad=True)
+        weight = torch.zeros(model.n_logits, model.d_model, dtype=dtype, device=device)
+        readout = Readout(hidden, weight, model.vocab_size)
+        require_signature(f"loss of {label}", objective.loss, readout, batch)
+        require_signature(f"count of {label}", objective.count, batch)
+        losses = objective.loss(readout, batch)
+        counts = objective.count(batch)
+
+    require(
+        _shape_of(losses) == shape, f"{label} must return (batch, seq), but for {shape} it gave {_shape_of(losses)}"
+    )
+    require(losses.requires_grad, f"{label} has no gradient with respect to the model")
+    require(
+        counts is None or _shape_of(counts) == shape[:1],
+        f"count of {label} must return one number a row, but for {shape[0]} rows it gave {_shape_of(counts)}",
+    )
+
+
+def _shape_of(value: object) -> tuple[int, ...] | str:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
 
 
 def _try_optimizer(config: RunConfig, device: torch.device) -> None:

@@ -2,107 +2,84 @@
 
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from olmo_train.base.micro_batch import MicroBatch
-from olmo_train.job.hardware import Mark
-from olmo_train.model.loss import ChunkedLoss
 from olmo_train.parallel.build import SplitModel
 from olmo_train.parallel.data import set_gradient_sync
-from olmo_train.train.step.balancing import Balancing
+from olmo_train.train.step.losses import StepLosses
 
 
 class Runner(ABC):
-    def __init__(self, split: SplitModel, loss: ChunkedLoss, reshard: bool) -> None:
-        self.split, self.loss, self.reshard = split, loss, reshard
-        self.balancing = Balancing(split) if split.model.config.moe else None
-        self.loss_times: list[tuple[Mark, Mark]] = []
-        self._losses: list[Tensor] = []
+    def __init__(self, split: SplitModel, losses: StepLosses, reshard: bool) -> None:
+        self.split = split
+        self.losses = losses
+        self.reshard = reshard
 
-    def run(self, batch: MicroBatch, size: int, scale: Tensor) -> Tensor:
-        """Leave in the parameters the gradient of the summed loss times `scale`, in micro-batches of `size` rows.
-
-        Return the losses of this rank's positions, (kinds, rows). They are zero on a rank without the head.
-        """
+    def run(self, batch: MicroBatch, size: int) -> None:
+        """Leave the gradient of the step's losses in the parameters, by micro-batches of `size` rows."""
         context = self.split.context
-        self.loss_times, self._losses = [], []
-        with context.splitting() if context else nullcontext():
-            self._run(context.own_part(batch) if context else batch, size, scale)
+        with context.splitting(batch) if context else nullcontext(batch) as own_positions:
+            self._run(own_positions, size)
         self.split.finish_gradients()
-        if not self._losses:
-            return scale.new_zeros(self.loss.n_kinds, len(batch.tokens), dtype=torch.float64)
-        return torch.cat(self._losses, dim=1)
 
     @abstractmethod
-    def _run(self, batch: MicroBatch, size: int, scale: Tensor) -> None: ...
-
-    def _model_inputs(
-        self, scale: Tensor, targets: Tensor, counted: Tensor | None = None, **inputs: Any
-    ) -> dict[str, Any]:
-        head = partial(self._timed_loss, targets=targets, scale=scale)
-        head.takes_a_slice = self.loss.takes_a_slice  # type: ignore[attr-defined]
-        if self.balancing and counted is not None:
-            inputs["on_routing"] = partial(self.balancing, counted)
-        return inputs | {"head": head, "mask_for": self.split.context and self.split.context.mask}
-
-    def _timed_loss(self, hidden: Tensor, weight: Tensor, **inputs: Any) -> Tensor:
-        """Time the loss to find stragglers: FSDP has no collective in it, so a slow rank does not slow the others'."""
-        start = Mark(hidden.device)
-        total, by_row = self.loss(hidden, weight, **inputs)
-        self.loss_times.append((start, Mark(hidden.device)))
-        self._losses.append(by_row)
-        return total[None].clone()
+    def _run(self, batch: MicroBatch, size: int) -> None: ...
 
 
 class Accumulation(Runner):
-    def _run(self, batch: MicroBatch, size: int, scale: Tensor) -> None:
+    def _run(self, batch: MicroBatch, size: int) -> None:
+        model = self.split.model
         micro_batches = batch.split(size)
         for micro in micro_batches:
-            set_gradient_sync(self.split.model, micro is micro_batches[-1], self.reshard)
-            self.split.model(**self._model_inputs(scale, **micro._asdict())).backward()
+            set_gradient_sync(model, is_last_micro_batch=micro is micro_batches[-1], reshard=self.reshard)
+            forward_pass = self.losses.forward_pass(micro)
+            loss = model(micro.tokens, documents=micro.documents, positions=micro.positions, forward_pass=forward_pass)
+            loss.backward()
 
 
 class PipelineSchedule(Runner):
     """torch's 1F1B, or its interleaved form. Gradients stay whole until the step ends, and are reduced once."""
 
-    _shape: tuple[int, ...] | None = None
+    _shape: tuple[int, int, int] | None = None
 
-    def _run(self, batch: MicroBatch, size: int, scale: Tensor) -> None:
-        pipeline, (rows, length) = self.split.pipeline, batch.tokens.shape
-        assert pipeline
+    def _run(self, batch: MicroBatch, size: int) -> None:
+        assert self.split.pipeline
+        stages = self.split.pipeline.stages
+        rows, length = batch.tokens.shape
         if self._shape != (rows, size, length):  # A schedule holds buffers for one count and one shape.
-            self._shape, self._schedule = (rows, size, length), self._new_schedule(batch.tokens[:size], rows // size)
-        for stage in pipeline.stages:
-            stage.inputs_for = partial(self._model_inputs, scale)
-        inputs = {name: tensor for name, tensor in batch._asdict().items() if tensor is not None}
-        first = [batch.tokens] if pipeline.stages[0].index == 0 else []
-        self._schedule.step(*first, target=batch.targets, return_outputs=False, **inputs)
+            self._shape = (rows, size, length)
+            self._schedule = self._new_schedule(batch.tokens[:size], count=rows // size)
 
-    def _new_schedule(self, tokens: Tensor, count: int) -> Any:
+        for stage in stages:
+            stage.make_pass = lambda **fields: self.losses.forward_pass(MicroBatch(**fields))
+        # The schedule cuts each of these into micro-batches, for every stage.
+        fields = {name: tensor for name, tensor in batch._asdict().items() if tensor is not None}
+        first_input = [batch.tokens] if stages[0].receives is None else []
+        self._schedule.step(*first_input, target=batch.targets, return_outputs=False, **fields)
+
+    def _new_schedule(self, tokens: torch.Tensor, count: int) -> Any:
+        """Return a schedule for `count` micro-batches like `tokens`."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 
-        pipeline, mesh = self.split.pipeline, self.split.mesh
-        assert pipeline
-        # With the shapes given, torch runs no extra forward pass to find them.
-        hidden, loss = pipeline.hidden_like(*tokens.shape).requires_grad_(), torch.empty(1, requires_grad=True)
-        stages = [
-            PipelineStage(
-                stage,
-                stage.index,
-                mesh.layout.stages,
-                mesh.world.device,
-                input_args=hidden if stage.index else tokens,
-                output_args=loss if stage.is_last else hidden,
-                group=mesh.pipeline,
-            )
-            for stage in pipeline.stages
-        ]
+        assert self.split.pipeline
+        mesh = self.split.mesh
+        device = mesh.world.device
+        rows, length = tokens.shape
+
+        stages = []
+        for stage in self.split.pipeline.stages:
+            # With the shapes given, torch runs no extra forward pass to find them.
+            received = stage.receives.empty(rows, length, device).requires_grad_() if stage.receives else tokens
+            sent = stage.sends.empty(rows, length, device) if stage.sends else torch.empty(1)
+            shapes: dict[str, Any] = {"input_args": received, "output_args": sent.requires_grad_()}
+            stages.append(PipelineStage(stage, stage.index, mesh.layout.stages, device, group=mesh.pipeline, **shapes))
+
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss.sum(), "scale_grads": False}
         if len(stages) > 1:
             return ScheduleInterleaved1F1B([*stages], count, **options)
         # With fewer micro-batches than stages, 1F1B would run all forward passes first, which is GPipe.
-        return (Schedule1F1B if count >= mesh.layout.pipeline else ScheduleGPipe)(stages[0], count, **options)
+        schedule = Schedule1F1B if count >= mesh.layout.pipeline else ScheduleGPipe
+        return schedule(stages[0], count, **options)

@@ -10,22 +10,24 @@ from torch import Tensor
 
 from olmo_train.base.micro_batch import IGNORED, MicroBatch
 from olmo_train.base.pieces import local, piece_of
+from olmo_train.base.torch_private import norms
 from olmo_train.checkpoint.progress import Progress
-from olmo_train.checkpoint.state import saved_buffers
 from olmo_train.config import RunConfig
 from olmo_train.config.model import chunk_tokens
 from olmo_train.data.loader import Batch
 from olmo_train.job.hardware import Mark
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.model.loss import ChunkedLoss, chosen_token_loss
+from olmo_train.model.objective import build_objective
 from olmo_train.optim.optimizer import Optimizer
 from olmo_train.parallel.build import SplitModel
-from olmo_train.parallel.data import restoring, settle_buffers
 from olmo_train.parallel.feed import model_inputs
 from olmo_train.plan.batches import micro_batches_on
 from olmo_train.plan.estimate import Setup
 from olmo_train.plan.steps import Plan
+from olmo_train.train.step.buffers import ChangingBuffers
 from olmo_train.train.step.guard import Guard
+from olmo_train.train.step.losses import Divisors, StepLosses
 from olmo_train.train.step.runners import Accumulation, PipelineSchedule, Runner
 
 
@@ -40,111 +42,141 @@ class TrainStep:
         eos_id: int | None,
         before_update: Callable[[], None],
     ) -> None:
-        model, mesh, self.split = split.model, split.mesh, split
-        self.config, self.setup, self.mesh, self.device = config, setup, mesh, mesh.world.device
-        self.model, self.optimizer, self.guard, self.eos_id = model, optimizer, guard, eos_id
-        self._before_update = before_update
-        token_loss = chosen_token_loss(config.train.loss, config.extra)
-        chunk = chunk_tokens(config.model.n_logits, self.device.type)
-        loss = ChunkedLoss(config.train.z_loss, chunk, setup.compiled, token_loss)
-        self.runner: Runner = (PipelineSchedule if split.pipeline else Accumulation)(split, loss, setup.reshard)
-        twice = ["embedding.weight"] if split.pipeline and split.pipeline.is_tied else []
-        copies = [
-            piece_of(parameter).copies * (1 + (name in twice)) for name, parameter in optimizer.parameters.items()
-        ]
-        numbers = {name: number for number, name in enumerate(split.trained_names)}
-        self._copies = self._to_device(np.array(copies, float))
-        self._numbers = self._to_device(np.array([numbers[name] for name in optimizer.parameters], np.int64))
-        # All the ranks that work on one share of a batch hold its rows, and one of them counts those.
-        self._counts_rows = not (mesh.pipeline_rank or mesh.context_rank or mesh.tensor_rank)
-        self._has_buffers = bool(config.model.plugin_kinds and saved_buffers(model))
+        self.config = config
+        self.setup = setup
+        self.split = split
+        self.model = split.model
+        self.mesh = split.mesh
+        self.device = split.mesh.world.device
+        self.optimizer = optimizer
+        self.guard = guard
+        self.eos_id = eos_id
         self.has_run = False
+        self._before_update = before_update
+
+        chunk = chunk_tokens(config.model.n_logits, self.device.type)
+        token_loss = chosen_token_loss(config.train.loss, config.extra)
+        fused = ChunkedLoss(config.train.z_loss, chunk, setup.compiled, token_loss)
+        self.losses = StepLosses(split, build_objective(config.train.objective), fused)
+        runner = PipelineSchedule if split.pipeline else Accumulation
+        self.runner: Runner = runner(split, self.losses, setup.reshard)
+
+        self._buffers = ChangingBuffers(split)
+        self._squared_norms = _SquaredNorms(split, optimizer.parameters)
+        # All the ranks that work on one share of a batch hold its rows, and one of them counts those.
+        self._counts_rows = not (self.mesh.pipeline_rank or self.mesh.context_rank or self.mesh.tensor_rank)
 
     def __call__(self, batch: Batch, progress: Progress, plan: Plan, from_host: dict[str, list[float]]) -> Outcome:
-        """`batch` is this rank's share. The numbers `from_host` are summed over the ranks with the step's own."""
+        """Queue one step on the device, without waiting for it.
+
+        `batch` is this rank's share. The numbers `from_host` are summed over the ranks with the step's own.
+        """
         self._seed_dropout(progress)
-        buffers_before = [buffer.clone() for buffer in self._buffers()]
-        batch_size, layout = plan.batch_size(progress.step), self.mesh.layout
-        count, size = micro_batches_on(layout, batch_size, self.setup.micro_batch_size)
-        rows, by_source = self._padded(batch, count * size)
-        is_target, seq_len = rows.targets != IGNORED, self.config.data.seq_len
-        n_targets = is_target.sum(dim=1) * self._counts_rows
-        if self.config.train.loss_divisor == "tokens":
-            divisor = self._count(None, batch_size * seq_len, batch)
-        else:
-            divisor = self._count(is_target, batch_size * (seq_len - 1), batch)
-        if balancing := self.runner.balancing:
-            balancing.begin_step(self._count(rows.counted, batch_size * seq_len, batch))
-        if batch.is_label is not None:  # Counted on the host, so that nothing waits for the device.
-            labels = (int(batch.is_label[row : row + size].sum()) for row in range(0, count * size, size))
-            self.runner.loss.most_targets = max(labels)
-        # FSDP averages the gradients over its ranks, and what is wanted is their sum.
-        with restoring(self._buffers(frozen=True)):
-            losses = self.runner.run(rows, size, scale=(layout.data * layout.context / divisor).float()) / layout.tensor
-        for parameter in self.optimizer.parameters.values():
-            if parameter.grad is None:  # A plug-in may leave one unused.
-                parameter.grad = torch.zeros_like(parameter)
+        buffers_before = self._buffers.snapshot()
+
+        # Gradients
+        rows = self._accumulate_gradients(batch, plan.batch_size(progress.step))
         self._before_update()
 
-        sums = {
-            "loss": losses.sum(dim=1) / divisor,
-            "source_loss": (by_source * losses[0]).sum(dim=1),
-            "source_targets": (by_source * n_targets).sum(dim=1),
-            "grad_squares": self._squares(self.optimizer.gradients()),
-        }
-        sums |= balancing.sums() if balancing else {}
-        sums |= {} if batch.is_label is None else {"targets": n_targets.sum()}
-        if self.config.log.layer_norms:
-            sums["weight_squares"] = self._squares([local(p) for p in self.optimizer.parameters.values()])
-        from_host = from_host | {"masked": [(batch.masked.sum() + batch.masked_examples) * self._counts_rows]}
-        sums = self._all_reduce(sums | {name: self._to_device(np.array(v, float)) for name, v in from_host.items()})
-
-        grad_norm, lr = sums["grad_squares"].sum().sqrt(), plan.learning_rate(progress.step)
+        # One all-reduce gives every rank the same numbers, and so the same decision.
+        sums = self._all_reduce(self._own_sums(batch, rows, from_host))
+        grad_norm = sums["grad_squares"].sum().sqrt()
         skip = self.guard.is_bad(progress, sums["loss"].sum(), grad_norm)
-        self.optimizer.step(lr, ((grad_norm + 1e-6) / plan.max_grad_norm(progress.step)).clamp(min=1).float(), skip)
-        if balancing:
-            balancing.update_biases(sums["expert_counts"], skip)
-        settle_buffers(self._buffers(), buffers_before, skip, self.mesh)
+
+        # Update
+        lr = plan.learning_rate(progress.step)
+        clip_divisor = ((grad_norm + 1e-6) / plan.max_grad_norm(progress.step)).clamp(min=1).float()
+        self.optimizer.step(lr, clip_divisor, skip)
+        if self.losses.balancing:
+            self.losses.balancing.update_biases(sums["expert_counts"], skip)
+        self._buffers.settle(buffers_before, skip)
         self.has_run = True
+
+        # The numbers start on their way to the host.
         sums |= {"grad_norm": grad_norm[None], "skipped": skip[None].double()}
         values = torch.cat(list(sums.values())).to("cpu", non_blocking=True)
         sizes = {name: len(part) for name, part in sums.items()}
-        return Outcome(progress, lr, sizes, values, self.runner.loss_times, Mark(self.device))
+        return Outcome(progress, lr, sizes, values, self.losses.times, Mark(self.device))
 
-    def _buffers(self, frozen: bool = False) -> list[Tensor]:
-        buffers = saved_buffers(self.model) if self._has_buffers else {}
-        return [buffer for name, buffer in buffers.items() if (name in self.split.frozen_buffers) == frozen]
+    def _accumulate_gradients(self, batch: Batch, global_batch_size: int) -> MicroBatch:
+        """Give every trained parameter its gradient. Return the batch on the device, with its rows of padding."""
+        count, size = micro_batches_on(self.mesh.layout, global_batch_size, self.setup.micro_batch_size)
+        rows = model_inputs(batch, count * size, self.eos_id, self._to_device, counts=self.losses.needs_counted)
+        self.losses.begin_step(self._divisors(batch, rows, global_batch_size))
+        if batch.is_label is not None:  # Counted on the host, so that nothing waits for the device.
+            labels = [int(batch.is_label[row : row + size].sum()) for row in range(0, count * size, size)]
+            self.losses.fused.most_targets = max(labels)
 
-    def _padded(self, batch: Batch, n_rows: int) -> tuple[MicroBatch, Tensor]:
-        """Return the batch on the device, padded to `n_rows`, and which source each row is from, (sources, rows)."""
-        rows = model_inputs(batch, n_rows, self.eos_id, self._to_device, counts=bool(self.config.model.moe))
-        sources = np.pad(batch.sources, (0, n_rows - len(batch.tokens)))
-        return rows, self._to_device(np.arange(len(self.config.data.named_sources))[:, None] == sources)
+        self.runner.run(rows, size)
+        for parameter in self.optimizer.parameters.values():
+            if parameter.grad is None:  # A plug-in may leave one unused.
+                parameter.grad = torch.zeros_like(parameter)
+        return rows
 
-    def _count(self, flags: Tensor | None, if_none_is_masked: int, batch: Batch) -> Tensor:
-        """Count over the global batch, so that neither micro-batches nor ranks weigh a token differently."""
-        if flags is None or (batch.is_label is None and not self.config.data.repetition_filter):
-            return torch.full((), if_none_is_masked, dtype=torch.float64, device=self.device)
-        return self._all_reduce({"count": flags.sum() * self._counts_rows})["count"][0].clamp(min=1)
+    def _divisors(self, batch: Batch, rows: MicroBatch, global_batch_size: int) -> Divisors:
+        """Count over the global batch. Where nothing can be masked, the counts are known without an all-reduce."""
+        may_be_masked = batch.is_label is not None or self.config.data.repetition_filter
+        all_tokens = global_batch_size * self.config.data.seq_len
 
-    def _squares(self, pieces: list[Tensor]) -> Tensor:
-        """Return this rank's part of each parameter's squared norm, such that the all-reduce counts each value once."""
-        if self.device.type == "cpu":  # By rows: over a whole large tensor, an fp32 sum drifts.
-            squares = torch.stack([torch.linalg.vector_norm(piece, dim=-1).double().square().sum() for piece in pieces])
+        if self.config.train.loss_divisor == "tokens":
+            targets = self._constant(all_tokens)
+        elif may_be_masked:
+            targets = self._global_count(rows.targets != IGNORED)
         else:
-            squares = torch.stack(torch._foreach_norm(pieces)).double().square()
-        of_all_stages = squares.new_zeros(len(self.split.trained_names))
-        return of_all_stages.index_put_((self._numbers,), squares * self._copies.reciprocal())
+            targets = self._constant(all_tokens - global_batch_size)  # A sample's last position has no target.
+
+        tokens = None
+        if self.losses.has_token_losses and rows.counted is not None:
+            tokens = self._global_count(rows.counted) if may_be_masked else self._constant(all_tokens)
+
+        by_row = self.losses.objective.count(rows)
+        if by_row is None or rows.counted is None:
+            return Divisors(targets, targets, tokens)
+        return Divisors(targets, self._global_count(by_row * rows.counted.any(dim=1)), tokens)
+
+    def _constant(self, count: int) -> Tensor:
+        return torch.full((), count, dtype=torch.float64, device=self.device)
+
+    def _global_count(self, own: Tensor) -> Tensor:
+        """Return the sum over the global batch, or 1 for nothing: what is divided by it is then 0."""
+        count = self._all_reduce({"count": own.sum() * self._counts_rows})["count"][0]
+        return count.masked_fill(count == 0, 1)
+
+    def _own_sums(self, batch: Batch, rows: MicroBatch, from_host: dict[str, list[float]]) -> dict[str, Tensor]:
+        """Return this rank's part of every number that the step reports."""
+        n_rows = len(rows.tokens)
+        losses, cross_entropies = self.losses.at_head_sums(n_rows)
+        n_targets = (rows.targets != IGNORED).sum(dim=1) * self._counts_rows
+        sources = np.pad(batch.sources, (0, n_rows - len(batch.sources)))
+        is_from = self._to_device(np.arange(len(self.config.data.named_sources))[:, None] == sources)  # (sources, rows)
+
+        sums = {
+            "loss": losses,
+            "source_loss": (is_from * cross_entropies).sum(dim=1),
+            "source_targets": (is_from * n_targets).sum(dim=1),
+            "grad_squares": self._squared_norms(self.optimizer.gradients()),
+            **self.losses.in_block_sums(),
+        }
+        if batch.is_label is not None:
+            sums["targets"] = n_targets.sum()
+        if self.config.log.layer_norms:
+            weights = [local(parameter) for parameter in self.optimizer.parameters.values()]
+            sums["weight_squares"] = self._squared_norms(weights)
+
+        masked = (batch.masked.sum() + batch.masked_examples) * self._counts_rows
+        for name, values in (from_host | {"masked": [masked]}).items():
+            sums[name] = self._to_device(np.array(values, float))
+        return sums
 
     def _all_reduce(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return each tensor's sum over all ranks, flat and in fp64."""
         flat = torch.cat([part.double().flatten() for part in parts.values()])
         if self.mesh.layout.ranks > 1:
             dist.all_reduce(flat)
         return dict(zip(parts, flat.split([part.numel() for part in parts.values()]), strict=True))
 
     def _to_device(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return _to_device(array, self.device)
 
     def _seed_dropout(self, progress: Progress) -> None:
         """Make masks a function of (seed, step, rank), so that a checkpoint needs no generator state."""
@@ -152,3 +184,33 @@ class TrainStep:
         if model.dropout or model.embedding_dropout or model.attention_dropout or self.config.uses_plugins:
             key = f"{self.config.seed}/dropout/{progress.step}/{self.mesh.world.rank}"
             torch.manual_seed(int.from_bytes(hashlib.sha256(key.encode()).digest()[:7]))
+
+
+class _SquaredNorms:
+    """Gives this rank's part of each trained parameter's squared norm, such that a sum counts each value once."""
+
+    def __init__(self, split: SplitModel, parameters: dict[str, Tensor]) -> None:
+        copies = {name: piece_of(parameter).copies for name, parameter in parameters.items()}
+        if split.pipeline and split.pipeline.is_tied and "embedding.weight" in copies:
+            copies["embedding.weight"] *= 2  # The first and the last stage both have it.
+        places = {name: place for place, name in enumerate(split.trained_names)}
+
+        device = split.mesh.world.device
+        self._size = len(places)
+        self._copies = _to_device(np.array(list(copies.values()), float), device)
+        self._places = _to_device(np.array([places[name] for name in parameters], np.int64), device)
+
+    def __call__(self, pieces: list[Tensor]) -> Tensor:
+        """`pieces` are this rank's, of the parameters or of their gradients. Other stages' entries are zero."""
+        if self._copies.is_cpu:  # By rows: over a whole large tensor, an fp32 sum drifts.
+            by_rows = [torch.linalg.vector_norm(piece, dim=-1) for piece in pieces]
+            squares = torch.stack([row_norms.double().square().sum() for row_norms in by_rows])
+        else:
+            squares = torch.stack(norms(pieces)).double().square()
+        return squares.new_zeros(self._size).index_put_((self._places,), squares * self._copies.reciprocal())
+
+
+def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,0 +1,52 @@
+"""The private names of torch that the model and the step need, because no public one does their work.
+
+Each is looked up when it is called, so that a rename in torch stops only the runs that use it.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Return each tensor's norm, from one kernel launch on a GPU."""
+    return list(torch._foreach_norm(tensors))
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Tell the compiler that the first dimension will vary, so that no other size compiles again."""
+    torch._dynamo.mark_dynamic(tensor, 0)
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    """`state_dict()` would tell too, but it makes FSDP free the gathered weights."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def softmax_gradient(upstream: Tensor, weights: Tensor) -> Tensor:
+    """Return the gradient of the scores whose softmax over the last dimension is `weights`, in one pass."""
+    return torch._softmax_backward_data(upstream, weights, -1, weights.dtype)
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x @ weight.T by oneDNN, where torch would choose MKL."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+# The collectives that the compiler can trace. Each takes a process group's name.
+
+
+def all_gather(x: Tensor, size: int, group: str) -> Tensor:
+    """Return every rank's `x`, joined along the first dimension."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(x, size, group))
+
+
+def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
+    """Return this rank's part, along the first dimension, of the sum of every rank's `x`."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.reduce_scatter_tensor(x, "sum", size, group))
+
+
+def all_reduce(x: Tensor, operation: str, group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_reduce(x, operation, group))
