@@ -46,7 +46,8 @@ def take_over(trainer):
 def test_every_rank_stops_with_the_cause_and_writes_no_tensor(lab, folder):
     run = lab.train(folder, "train.stop_at=4", ranks=2)
     # No save is due for a long time, so it is the watch on the lease that ends the run.
-    options = ("checkpoint.every=null", "train={duration: 1e6, compile: false}") if "://" not in folder else ()
+    endless = ("checkpoint.every=null", "train={duration: 1e6, compile: false}", "optim.schedule.length=12")
+    options = endless if "://" not in folder else ()
     with pytest.raises(UserError, match=rf"a newer job \(process \d+ on .* {LOST}"):
         lab.train(folder, *options, ranks=2, meddle=partial(after_step, 5, take_over))
     assert run.steps == [4] and run.column("step") == [1, 2, 3, 4]

@@ -104,9 +104,9 @@ def break_at(place, step, trainer):
 
 
 def fit_with_a_fault(config, place, step):
-    """The last rank fails. Returns the error that this rank gets."""
+    """The last rank fails, or in a forward pass all do. Returns the error that this rank gets."""
     trainer = Trainer(config)
-    if trainer.world.rank == trainer.world.size - 1:
+    if trainer.world.rank == trainer.world.size - 1 or place == "forward":
         break_at(place, step, trainer)
     with pytest.raises((ZeroDivisionError, peers.PeerError)) as error:
         trainer.fit()
@@ -114,7 +114,7 @@ def fit_with_a_fault(config, place, step):
 
 
 FAULTS = [("evaluator", 6, 6), ("evaluator", 8, 8), ("on_log", 4, 4), ("on_log", 7, 7)]
-FAULTS += [("before_update", 7, 6), ("loader", 4, 3)]
+FAULTS += [("before_update", 7, 6), ("loader", 4, 3), ("forward", 7, 6)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
