@@ -42,14 +42,18 @@ class _Line:
     def __init__(self, connect: Callable[[], dist.Store]) -> None:
         self._connect = cache(connect)
         self._last_call: Future | None = None
+        self._is_closed = False
 
     def call(self, action: Callable[[dist.Store], T]) -> T:
-        if self._last_call and not self._last_call.done():
+        if self._is_closed or (self._last_call and not self._last_call.done()):
             raise UnreachableError
         self._last_call = call = in_background(lambda: action(self._connect()))
         try:
             return call.result(_ANSWER_SECONDS)
-        except (TimeoutError, dist.DistError):
+        except TimeoutError:
+            raise UnreachableError from None
+        except dist.DistError:
+            self._is_closed = True  # torch would print a C++ stack at each further try.
             raise UnreachableError from None
 
 

@@ -65,17 +65,19 @@ def measure(world: World) -> Rates:
         ranks_by_node.setdefault(member.node, []).append(rank)
     nodes = list(ranks_by_node.values())
 
-    within = _bus_rate([ranks for ranks in nodes if len(ranks) > 1], world.device)
-    between = 0.0
-    for pairs in pairings(len(nodes)):
-        world.hosts.gather(None)  # Or a slow pair of the round before would hold up this one's.
-        between = max(between, _bus_rate([sorted(nodes[a] + nodes[b]) for a, b in pairs], world.device))
+    def rates_of(groups: list[list[int]]) -> list[float]:
+        """Time the groups, and return each node's rate. A rank that came late has seen the truest time."""
+        by_rank = world.hosts.gather(_bus_rate(groups, world.device))
+        rate_of_rank: dict[int, float] = {}
+        for group in groups:
+            rate_of_rank |= dict.fromkeys(group, max(by_rank[rank] for rank in group))
+        return [rate_of_rank.get(ranks[0], 0.0) for ranks in nodes]
 
-    by_rank = world.hosts.gather((within, between))
-    within_nodes = [max(by_rank[rank][0] for rank in ranks) for ranks in nodes]
-    between_nodes = [max(by_rank[rank][1] for rank in ranks) for ranks in nodes]
+    within = rates_of([ranks for ranks in nodes if len(ranks) > 1])
+    rounds = [rates_of([sorted(nodes[a] + nodes[b]) for a, b in pairs]) for pairs in pairings(len(nodes))]
+    between = [max(of_node) for of_node in zip(*rounds, strict=True)]
     hosts = [members[ranks[0]].host for ranks in nodes]
-    return Rates(hosts, within_nodes if all(within_nodes) else [], between_nodes if len(nodes) > 1 else [])
+    return Rates(hosts, within if all(within) else [], between)
 
 
 def compute_rate(device: torch.device) -> float:

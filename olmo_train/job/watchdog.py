@@ -45,6 +45,7 @@ class Watchdog:
         self._was_signalled = was_signalled
         self._prefix = f"watchdog/{next(_numbers)}"
         self._watched_thread = threading.get_ident()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._finished = threading.Event()
         self._is_ending = threading.Lock()  # The thread that takes it ends the process.
         self._link: tuple[Job, Hotline] | None = None
@@ -59,10 +60,11 @@ class Watchdog:
     def start(self) -> None:
         if joined_job():
             self.join()
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
         self._finished.set()
+        self._thread.join()  # Python aborts if it exits while a thread is inside torch.
         faulthandler.cancel_dump_traceback_later()
 
     def tell_the_others(self, error: Exception) -> None:
@@ -112,6 +114,7 @@ class Watchdog:
 
     def _end(self, error: Exception | None = None) -> NoReturn:
         self._is_ending.acquire()
+        self._finished.set()
         ending = self._ending()
         assert ending
         error = error or self.error
@@ -132,8 +135,6 @@ class Watchdog:
         if timeout := self.pace.timeout:
             seconds = LONGEST_SECONDS if isinstance(timeout, str) else timeout
             faulthandler.dump_traceback_later(seconds + 45, file=sys.__stderr__ or 2, exit=True)
-            if self._finished.is_set():
-                faulthandler.cancel_dump_traceback_later()
 
     def _heed_signals(self) -> None:
         """Before the first step there is nothing to save, so a slow or stalled start-up need not be waited for."""
@@ -187,9 +188,10 @@ def watching(was_signalled: Callable[[], bool] = lambda: False) -> Iterator[Watc
     if _current:
         yield _current
         return
-    _current = watchdog = Watchdog(was_signalled)
+    watchdog = Watchdog(was_signalled)
+    watchdog.start()
+    _current = watchdog
     try:
-        watchdog.start()
         yield watchdog
     except Exception as error:
         watchdog.tell_the_others(error)

@@ -3,6 +3,8 @@
 import os
 import shutil
 
+import psutil
+
 from tests.support.hosts import wait_for, why_there_are_no_hosts
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
@@ -34,6 +36,13 @@ def why_slurm_cannot_start():
     return why_there_are_no_hosts()
 
 
+def _name(process):
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return None
+
+
 class Slurm:
     def __init__(self, cluster):
         self.cluster = cluster
@@ -62,7 +71,7 @@ class Slurm:
     def tasks(self):
         """The trainer's processes."""
         processes = [process for host in self.cluster.hosts for process in host.processes()]
-        return [process for process in processes if process.as_dict(["name"])["name"] == "python"]
+        return [process for process in processes if _name(process) == "python"]
 
     def facts(self, job):
         return dict(word.split("=", 1) for word in self.run("scontrol", "show", "job", job).split() if "=" in word)
