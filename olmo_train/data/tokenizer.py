@@ -1,4 +1,4 @@
-"""Tokenizers. Each one, `bytes` too, is a `tokenizer.json`, so it can travel with data and checkpoints."""
+"""Tokenizers. Each, `bytes` too, is a `tokenizer.json`, which travels with data and checkpoints."""
 
 import hashlib
 import json
@@ -16,7 +16,13 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.data.files.tokens import TOKENIZER_FILE, TokenFile
-from olmo_train.data.tokenizer_extras import Extras, read_extras, read_hf_extras, token_text, write_extras
+from olmo_train.data.tokenizer_extras import (
+    Extras,
+    read_extras,
+    read_hf_extras,
+    token_text,
+    write_extras,
+)
 from olmo_train.data.vocabulary import add_tokens, is_spare, renamed_ids, with_new_names
 from olmo_train.storage import Location, locate
 from olmo_train.storage.hub import hub_file, is_hub_id
@@ -24,11 +30,30 @@ from olmo_train.storage.hub import hub_file, is_hub_id
 EOS = "<|endoftext|>"
 BOS = "<|beginoftext|>"
 USUAL_EOS = (
-    *(EOS, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "<EOS_TOKEN>"),
-    *("<\uff5cend▁of▁sentence\uff5c>", "[SEP]"),  # DeepSeek's has full-width bars.
+    EOS,
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "[EOS]",
+    "<|eos|>",
+    "<EOS_TOKEN>",
+    "<\uff5cend▁of▁sentence\uff5c>",  # DeepSeek's has full-width bars.
+    "[SEP]",
 )
-_USUAL_BOS = (BOS, "<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", "<|bos|>", "[CLS]")
-_CHAT_MARKER = re.compile(r"im_(start|end)|\beo[tm](_id)?\b|(start|end)_of_turn|<\|(end|return)\|>", re.IGNORECASE)
+_USUAL_BOS = (
+    BOS,
+    "<|begin_of_text|>",
+    "<|startoftext|>",
+    "<s>",
+    "<bos>",
+    "[BOS]",
+    "<|bos|>",
+    "[CLS]",
+)
+_CHAT_MARKER = re.compile(
+    r"im_(start|end)|\beo[tm](_id)?\b|(start|end)_of_turn|<\|(end|return)\|>",
+    re.IGNORECASE,
+)
 # GPT-2's rule for splitting words, except that a combining mark or a joiner stays with its letter.
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BYTE_TOKEN = re.compile("<0x..>")
@@ -47,17 +72,21 @@ class Tokenizer:
         # A file saved for inference may cut or pad every document.
         engine.no_truncation()
         engine.no_padding()
-        engine.encode_special_tokens = not special_tokens  # The library's flag means "as ordinary text".
+        # The library's flag means "as ordinary text".
+        engine.encode_special_tokens = not special_tokens
         return engine
 
     @cached_property
     def engine(self) -> tokenizers.Tokenizer:
-        """For documents: one that mentions "<|endoftext|>" does not end there."""
+        """The engine for documents.
+
+        It reads a special token such as "<|endoftext|>" as plain text.
+        """
         return self._new_engine(special_tokens=False)
 
     @cached_property
     def _markup_engine(self) -> tokenizers.Tokenizer:
-        """For text that spells special tokens, such as a prompt."""
+        """The engine for prompts and chats. It reads a special token in the text as that token."""
         return self._new_engine(special_tokens=True)
 
     @cached_property
@@ -70,13 +99,13 @@ class Tokenizer:
         return {"text": self.text, "eos_id": self.eos_id, "extras": self.extras}
 
     def first_id(self, *tokens: str | None) -> int | None:
-        """Returns the id of the first of these that is in the vocabulary."""
+        """Return the id of the first of these that is in the vocabulary."""
         ids = (self.engine.token_to_id(token) for token in tokens if token)
         return next((index for index in ids if index is not None), None)
 
     @property
     def template_bos_id(self) -> int | None:
-        """Returns the token that tokenizer.json itself puts before a text, as Llama's does."""
+        """Return the token that tokenizer.json itself puts before a text, as Llama's does."""
         encoding = self.engine.encode("a")
         is_added = encoding.special_tokens_mask[:1] == [1] and 0 in encoding.special_tokens_mask
         return encoding.ids[0] if is_added else None
@@ -100,22 +129,28 @@ class Tokenizer:
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """Returns `eos_token` and the like, as a chat template sees them."""
+        """Return `eos_token` and the like, as a chat template sees them."""
         spell = self.engine.id_to_token
         named = {"eos_token": None if self.eos_id is None else spell(self.eos_id)}
-        named |= {key: token_text(value) for key, value in self.extras.settings.items() if key.endswith("_token")}
-        named |= {} if self.bos_id is None else {"bos_token": spell(self.bos_id)}
+        for key, value in self.extras.settings.items():
+            if key.endswith("_token"):
+                named[key] = token_text(value)
+        if self.bos_id is not None:
+            named["bos_token"] = spell(self.bos_id)
         return {key: text for key, text in named.items() if text}
 
     def is_chat_marker(self, token: str) -> bool:
+        """Return whether a token marks the turns of a chat, and not the ends of a document."""
+        if token in USUAL_EOS + _USUAL_BOS:
+            return False
         in_template = any(token in template for template in self.extras.chat_templates.values())
-        return token not in USUAL_EOS + _USUAL_BOS and (in_template or bool(_CHAT_MARKER.search(token)))
+        return in_template or bool(_CHAT_MARKER.search(token))
 
     def with_bos(self, bos: bool) -> "Tokenizer":
         return replace(self, extras=replace(self.extras, bos=bos))
 
     def save(self, folder: Location) -> None:
-        """Writes the files from which `load_tokenizer` gives this tokenizer again."""
+        """Write the files from which `load_tokenizer` gives this tokenizer again."""
         (folder / TOKENIZER_FILE).write(self.text.encode())
         write_extras(folder, self.digest, self.eos_id, self.extras)
 
@@ -132,7 +167,7 @@ class Tokenizer:
         return self.text == _bytes_tokenizer()
 
     def encode(self, texts: list[str], special_tokens: bool = False) -> list[np.ndarray]:
-        """With `special_tokens`, one that a text spells becomes a single token. Nothing is added to a text."""
+        """Return each text's ids, without BOS or EOS. `special_tokens` reads those in a text as such."""
         if self.is_bytes and not special_tokens:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         engine = self._markup_engine if special_tokens else self.engine
@@ -140,15 +175,15 @@ class Tokenizer:
         return [np.frombuffer(array("I", encoding.ids), np.uintc) for encoding in encodings]
 
     def encode_with_offsets(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        """As `encode` with `special_tokens`, and with the characters that each token stands for."""
+        """Encode as `encode` does with `special_tokens`, keeping each token's span of characters."""
         return self._offsets_engine.encode_batch(texts, add_special_tokens=False)
 
     def spells_a_byte(self, index: int) -> bool:
-        """Returns whether a token is one of the <0x..> by which some tokenizers spell what they have no token for."""
+        """Return whether a token is a byte fallback, such as <0x0A>."""
         return bool(_BYTE_TOKEN.fullmatch(self.engine.id_to_token(index) or ""))
 
     def encode_prompt(self, text: str, with_template: bool) -> list[int]:
-        """Returns a prompt's ids, after the model's BOS if it has one. The template is tokenizer.json's own."""
+        """Return a prompt's ids, after any BOS. `with_template` runs tokenizer.json's post-processor."""
         ids = self._markup_engine.encode(text, add_special_tokens=with_template).ids
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
@@ -156,7 +191,7 @@ class Tokenizer:
         return self.engine.decode(ids, skip_special_tokens=False)
 
     def byte_lengths(self, size: int) -> np.ndarray:
-        """How many bytes of text each of `size` ids stands for: 0 for a special token."""
+        """Return how many bytes of text each of `size` ids stands for: 0 for a special token."""
         byte_level = '"ByteLevel"' in json.dumps(json.loads(self.text)["decoder"])
         added = self.engine.get_added_tokens_decoder()
         lengths = np.zeros(max(size, self.vocab_size), np.int64)
@@ -165,8 +200,10 @@ class Tokenizer:
                 lengths[index] = 0 if added[index].special else len(token.encode())
             elif byte_level:
                 lengths[index] = len(token)
+            elif _BYTE_TOKEN.fullmatch(token):
+                lengths[index] = 1
             else:
-                lengths[index] = 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
+                lengths[index] = len(token.replace("▁", " ").encode())
         return lengths[:size]
 
 
@@ -190,8 +227,14 @@ def _bytes_tokenizer() -> str:
 def train_bpe(texts: Iterable[str], vocab_size: int, bos: bool = False) -> Tokenizer:
     special = [EOS, BOS] if bos else [EOS]
     least = 256 + len(special)
-    require(vocab_size >= least, f"a byte-level vocabulary needs at least {least} entries, not {vocab_size}")
-    require(vocab_size <= _MAX_VOCAB, f"--vocab-size is {vocab_size:,}, above the limit of {_MAX_VOCAB:,}")
+    require(
+        vocab_size >= least,
+        f"a byte-level vocabulary needs at least {least} entries, not {vocab_size}",
+    )
+    require(
+        vocab_size <= _MAX_VOCAB,
+        f"--vocab-size is {vocab_size:,}, above the limit of {_MAX_VOCAB:,}",
+    )
     engine = _byte_level(models.BPE())
     words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -199,7 +242,10 @@ def train_bpe(texts: Iterable[str], vocab_size: int, bos: bool = False) -> Token
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        vocab_size=vocab_size,
+        special_tokens=special,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     engine.train_from_iterator(texts, trainer)
     return Tokenizer(engine.to_str(), engine.token_to_id(EOS))
@@ -215,7 +261,7 @@ def _parse(file: Location, eos_id: int | None) -> Tokenizer:
 
 
 def _add_hf_extras(tokenizer: Tokenizer, find: Callable[[str], Location]) -> Tokenizer:
-    """Returns the tokenizer with what the other files of its folder say, including the tokens that they add."""
+    """Add what the folder's other files say to the tokenizer, including the tokens that they add."""
     tokenizer.extras = read_hf_extras(find, tokenizer.engine.get_added_tokens_decoder())
     if add_tokens(tokenizer.engine, tokenizer.extras.settings):
         tokenizer = replace(tokenizer, text=tokenizer.engine.to_str())
@@ -225,21 +271,23 @@ def _add_hf_extras(tokenizer: Tokenizer, find: Callable[[str], Location]) -> Tok
 
 
 def hf_tokenizer(find: Callable[[str], Location], eos_id: int | None) -> Tokenizer:
-    """Returns the tokenizer of a Hugging Face folder, whose files `find` gives by name."""
+    """Return the tokenizer of a Hugging Face folder, whose files `find` gives by name."""
     return _add_hf_extras(_parse(find(TOKENIZER_FILE), eos_id), find)
 
 
 def load_tokenizer(name: str, eos_id: int | None = None) -> Tokenizer:
-    """`name` is `bytes`, a `tokenizer.json`, a folder that holds one, or a hub id."""
+    """Load a tokenizer: `bytes`, a `tokenizer.json`, a folder that holds one, or a hub id."""
     if name.lower() == "bytes":
         return Tokenizer(_bytes_tokenizer(), 256 if eos_id is None else eos_id)
     if is_hub_id(name):
         return hf_tokenizer(lambda file: locate(hub_file(name, file)), eos_id)
+
     file = locate(name)
     if not file.name.lower().endswith(".json") and not file.exists():
         file /= TOKENIZER_FILE
     tokenizer = _parse(file, eos_id)
-    if not (saved := read_extras(file.parent, tokenizer.digest)):
+    saved = read_extras(file.parent, tokenizer.digest)
+    if not saved:
         return _add_hf_extras(tokenizer, lambda beside: file.parent / beside)
     saved_eos_id, tokenizer.extras = saved
     tokenizer.eos_id = saved_eos_id if eos_id is None else eos_id
@@ -247,9 +295,10 @@ def load_tokenizer(name: str, eos_id: int | None = None) -> Tokenizer:
 
 
 def with_extras_of(model: Tokenizer | None, data: Tokenizer | None) -> Tokenizer | None:
-    """Returns the data's tokenizer, or else the model's. What came with the model stays, and the data's fills gaps.
+    """Return the data's tokenizer, or else the model's, with the extras of both.
 
-    But a template that spelled the data's conversations replaces the model's, since the model learns to follow it.
+    The model's extras win, and the data's fill the gaps. But a template that rendered the data's
+    conversations replaces the model's, since the model learns to follow it.
     """
     if not (model and data):
         return data or model
@@ -258,35 +307,44 @@ def with_extras_of(model: Tokenizer | None, data: Tokenizer | None) -> Tokenizer
     if not renamed:
         return replace(data, extras=extras)
 
-    # The names that mean something are kept: a base model's text must not undo its chat model's markers.
-    if all(is_spare(in_data) for _, in_data in renamed.values()) and data.vocab_size <= model.vocab_size:
+    # Keep the meaningful names: a base model's data must not undo its chat model's markers.
+    are_spare_in_data = all(is_spare(in_data) for _, in_data in renamed.values())
+    if are_spare_in_data and data.vocab_size <= model.vocab_size:
         text = model.text
         new_names = {in_data: in_model for in_model, in_data in renamed.values()}
     else:
         text = data.text
         new_names = dict(renamed.values())
-    return Tokenizer(text, data.eos_id, replace(extras, settings=with_new_names(extras.settings, new_names)))
+    settings = with_new_names(extras.settings, new_names)
+    return Tokenizer(text, data.eos_id, replace(extras, settings=settings))
 
 
 def check_same_tokenizer(ours: Tokenizer | None, other: Tokenizer | None, whose: str) -> None:
-    """Refuses tokenizers in which an id means different things. One may add tokens, or rename spare ones."""
+    """Refuse tokenizers that disagree on an id. One may add tokens, or rename spare ones."""
     if not (ours and other) or ours.digest == other.digest:
         return
     renamed = renamed_ids(ours.engine, other.engine)
     markers = (ours.added_ids & other.added_ids) - {*other.stop_ids, other.bos_id}
 
     def describe(ids: list[int]) -> str:
-        listed = [f"id {index} is {renamed[index][0]!r} here and {renamed[index][1]!r} there" for index in ids[:10]]
-        return ", ".join(listed) + (f", and {len(ids) - 10:,} more" if len(ids) > 10 else "")
+        listed = []
+        for index in ids[:10]:
+            here, there = renamed[index]
+            listed.append(f"id {index} is {here!r} here and {there!r} there")
+        if len(ids) > 10:
+            listed.append(f"and {len(ids) - 10:,} more")
+        return ", ".join(listed)
 
-    def is_free(index: int) -> bool:
+    def may_be_renamed(index: int) -> bool:
         here, there = renamed[index]
-        has_moved = (other.first_id(here) is not None and not is_spare(here)) or (
-            ours.first_id(there) is not None and not is_spare(there)
-        )
-        return not has_moved and (is_spare(here) or is_spare(there) or index in markers)
+        ours_has_moved = other.first_id(here) is not None and not is_spare(here)
+        theirs_has_moved = ours.first_id(there) is not None and not is_spare(there)
+        if ours_has_moved or theirs_has_moved:
+            return False
+        return is_spare(here) or is_spare(there) or index in markers
 
-    if clashes := [index for index in renamed if not is_free(index)]:
+    clashes = [index for index in renamed if not may_be_renamed(index)]
+    if clashes:
         raise UserError(
             f"the data was made by another tokenizer than that of {whose}: {describe(clashes)}. "
             "Prepare the data with that tokenizer"
@@ -296,15 +354,18 @@ def check_same_tokenizer(ours: Tokenizer | None, other: Tokenizer | None, whose:
 
 
 def _extras_beside(files: list[TokenFile], digest: str) -> Extras:
+    """Merge the extras in the folders of these token files."""
     folders = list(dict.fromkeys(file.location.parent for file in files if file.sidecar))
     with ThreadPoolExecutor(32) as pool:
         saved = pool.map(lambda folder: read_extras(folder, digest), folders)
         found = {folder: one[1] if one else Extras() for folder, one in zip(folders, saved, strict=True)}
+
     chats = {file.location.parent for file in files if file.is_chat}
     by_template = {str(extras.chat_templates): folder for folder, extras in found.items() if folder in chats}
     if len(by_template) > 1:
         first, second, *_ = by_template.values()
         warn(f"{first} and {second} were prepared with different chat templates; the model keeps that of {first}")
+
     by_bos = {bool(extras.bos): folder for folder, extras in found.items() if folder not in chats}
     if len(by_bos) > 1:
         warn(f"{by_bos[True]} was prepared with --bos and {by_bos[False]} without; prompts will get a BOS")
@@ -312,18 +373,21 @@ def _extras_beside(files: list[TokenFile], digest: str) -> Extras:
 
 
 def tokenizer_of(files: list[TokenFile]) -> Tokenizer | None:
-    """The tokenizer that `prepare` left beside these files, if it did."""
-    plain_last = sorted(files, key=lambda file: not file.is_chat)  # Its EOS is the one that separates documents.
+    """Return the tokenizer that `prepare` left beside these files, if it did."""
+    # The last file wins below, and it is plain text whose EOS separates documents.
+    plain_last = sorted(files, key=lambda file: not file.is_chat)
     described = {file.sidecar["tokenizer"]: file for file in plain_last if file.sidecar}
-    require(
-        len(described) <= 1,
-        f"these were made by different tokenizers: {', '.join(str(f.location) for f in described.values())}",
-    )
+    examples = ", ".join(str(file.location) for file in described.values())
+    require(len(described) <= 1, f"these were made by different tokenizers: {examples}")
+
     for digest, file in described.items():
         beside = file.location.parent / TOKENIZER_FILE
         if beside.exists():
             tokenizer = _parse(beside, file.sidecar["eos_id"])
-            require(tokenizer.digest == digest, f"{beside} is not the tokenizer that made {file.location}")
+            require(
+                tokenizer.digest == digest,
+                f"{beside} is not the tokenizer that made {file.location}",
+            )
             tokenizer.extras = _extras_beside(files, digest)
             return tokenizer
     return None

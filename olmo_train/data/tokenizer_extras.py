@@ -1,4 +1,4 @@
-"""What a model brings beside its tokenizer.json: a chat template, named tokens, stop tokens and sampling settings."""
+"""What comes beside a tokenizer.json: chat templates, named and stop tokens, sampling settings."""
 
 import json
 import re
@@ -26,7 +26,14 @@ TOKEN_MAP_FILE = "special_tokens_map.json"
 TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _MAX_BYTES = 16 << 20
 # These name code, files or a machine, or would override what tokenizer.json says.
-_NOT_CARRIED = {"auto_map", "tokenizer_class", "processor_class", "backend", "name_or_path", "is_local"}
+_NOT_CARRIED = {
+    "auto_map",
+    "tokenizer_class",
+    "processor_class",
+    "backend",
+    "name_or_path",
+    "is_local",
+}
 _NOT_CARRIED |= {"local_files_only", "token", "use_auth_token", "add_bos_token", "add_eos_token"}
 _NOT_CARRIED |= {"_from_model_config", "_commit_hash", "transformers_version"}
 
@@ -34,37 +41,45 @@ _NOT_CARRIED |= {"_from_model_config", "_commit_hash", "transformers_version"}
 @dataclass(frozen=True)
 class Extras:
     bos: bool | None = None  # whether the model's texts begin with BOS; None where nothing tells
-    settings: dict[str, Any] = field(default_factory=dict)  # as in tokenizer_config.json, with the chat template
+    # As in tokenizer_config.json, with the chat template.
+    settings: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)  # as in generation_config.json
     token_ids: dict[str, Any] = field(default_factory=dict)  # the TOKEN_ID_KEYS of config.json
-    turn_end_ids: list[int] = field(default_factory=list)  # set by `prepare --chat`: the tokens that end an answer
+    # The tokens that end an answer. `prepare --chat` sets them.
+    turn_end_ids: list[int] = field(default_factory=list)
 
     def over(self, other: "Extras") -> "Extras":
-        """Returns these, with `other` filling the gaps. A model that has been given a BOS by either keeps it."""
-        return Extras(
-            other.bos if self.bos is None else self.bos or bool(other.bos),
-            other.settings | self.settings,
-            self.generation or other.generation,  # Sampling settings make sense only together.
-            other.token_ids | self.token_ids,
-            self.turn_end_ids,
-        ).with_template_of(self if self.turn_end_ids else other)
+        """Return these extras, with `other` filling the gaps. A BOS from either one is kept."""
+        bos = other.bos
+        if self.bos is not None:
+            bos = self.bos or bool(other.bos)
+        merged = Extras(
+            bos=bos,
+            settings=other.settings | self.settings,
+            # Sampling settings make sense only together.
+            generation=self.generation or other.generation,
+            token_ids=other.token_ids | self.token_ids,
+            turn_end_ids=self.turn_end_ids,
+        )
+        return merged.with_template_of(self if self.turn_end_ids else other)
 
     def with_template_of(self, data: "Extras") -> "Extras":
-        """Returns these with the template of `data`, and the tokens that it names, if it spelled conversations."""
+        """Take the template of `data`, and the tokens that it names, if `data` is of conversations."""
         if not data.turn_end_ids:
             return self
-        keys = {"chat_template", *re.findall(r"\w+_token\b", " ".join(data.chat_templates.values()))}
+        source = " ".join(data.chat_templates.values())
+        keys = {"chat_template", *re.findall(r"\w+_token\b", source)}
         settings = {key: value for key, value in self.settings.items() if key not in keys}
         settings |= {key: value for key, value in data.settings.items() if key in keys}
         return replace(self, settings=settings, turn_end_ids=data.turn_end_ids)
 
     def token(self, role: str) -> str | None:
-        """Returns the text of the token that has a role such as "bos", "eos", "unk" or "pad"."""
+        """Return the text of the token that has a role such as "bos", "eos", "unk" or "pad"."""
         return token_text(self.settings.get(f"{role}_token"))
 
     @property
     def chat_templates(self) -> dict[str, str]:
-        """The templates by name. `default` spells a conversation, and `tool_use`, if there is one, one with tools."""
+        """The templates by name: `default`, and perhaps `tool_use` for conversations with tools."""
         given = self.settings.get("chat_template")
         if isinstance(given, list):
             return {named["name"]: named["template"] for named in given}
@@ -78,7 +93,7 @@ class Extras:
 
     @property
     def eos_ids(self) -> list[int]:
-        """Returns the tokens at which the model stops, as its generation settings or else its config list them."""
+        """The model's stop tokens, from its generation settings or else from its config."""
         ids = self.generation.get("eos_token_id", self.token_ids.get("eos_token_id", []))
         return ids if isinstance(ids, list) else [ids]
 
@@ -98,7 +113,7 @@ def _json_object(text: str, name: object) -> dict[str, Any]:
 
 
 def _numbered_tokens(ids: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the content of added_tokens.json in the form of `added_tokens_decoder`."""
+    """Return the content of added_tokens.json in the form of `added_tokens_decoder`."""
     named = [value for key, value in settings.items() if key.endswith("_token")]
     special = {token_text(token) for token in [*named, *settings.get("additional_special_tokens", [])]}
     return {
@@ -108,13 +123,15 @@ def _numbered_tokens(ids: dict[str, Any], settings: dict[str, Any]) -> dict[str,
 
 
 def _repeats(numbered: dict[str, Any], added: dict[int, AddedToken]) -> bool:
-    """Returns whether `added_tokens_decoder` only repeats the added tokens of tokenizer.json, as it usually does."""
+    """Return whether `added_tokens_decoder` only repeats tokenizer.json, as it usually does."""
     by_text = {token.content: token for token in added.values()}
-    return all(
-        token["content"] in by_text
-        and all(getattr(by_text[token["content"]], flag, value) == value for flag, value in token.items())
-        for token in numbered.values()
-    )
+    for token in numbered.values():
+        known = by_text.get(token["content"])
+        if known is None:
+            return False
+        if any(getattr(known, flag, value) != value for flag, value in token.items()):
+            return False
+    return True
 
 
 def _require_well_formed(settings: dict[str, Any], file: str) -> None:
@@ -131,7 +148,7 @@ def _require_well_formed(settings: dict[str, Any], file: str) -> None:
 
 
 def read_hf_extras(find: Callable[[str], Location], added: dict[int, AddedToken]) -> Extras:
-    """Reads the files of a Hugging Face folder, any of which may be missing.
+    """Read the files of a Hugging Face folder, any of which may be missing.
 
     `find` gives a file by its name, and `added` has the added tokens of its tokenizer.json.
     """
@@ -139,7 +156,8 @@ def read_hf_extras(find: Callable[[str], Location], added: dict[int, AddedToken]
     def read(name: str) -> str | None:
         try:
             return find(name).read_text(_MAX_BYTES)
-        except (MissingError, DeniedError):  # A bucket that may not be listed answers 403 for a missing key.
+        except (MissingError, DeniedError):
+            # A bucket that may not be listed answers 403 for a missing key.
             return None
         except NotCachedError as error:
             warn(f"{error}; going on without it")
@@ -152,10 +170,12 @@ def read_hf_extras(find: Callable[[str], Location], added: dict[int, AddedToken]
         return {key: content[key] for key in wanted if content[key] is not None}
 
     settings = carried(SETTINGS_FILE)
-    is_older_form = "added_tokens_decoder" not in settings  # Only then does transformers read the two older files.
+    # Only without this key does transformers read the two older files.
+    is_older_form = "added_tokens_decoder" not in settings
     if is_older_form:
         settings |= carried(TOKEN_MAP_FILE)
-    if isinstance(settings.get("extra_special_tokens"), list):  # transformers 5 writes this, and 4 fails on it.
+    if isinstance(settings.get("extra_special_tokens"), list):
+        # transformers 5 writes this, and 4 fails on it.
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if is_older_form:
         ids = _json_object(read(ADDED_TOKENS_FILE) or "{}", ADDED_TOKENS_FILE)
@@ -173,26 +193,40 @@ def read_hf_extras(find: Callable[[str], Location], added: dict[int, AddedToken]
             settings["chat_template"] = [{"name": name, "template": source} for name, source in named.items()]
 
     config = carried("config.json")
-    return Extras(
-        None, settings, carried(GENERATION_FILE), {key: config[key] for key in TOKEN_ID_KEYS if key in config}
-    )
+    token_ids = {key: config[key] for key in TOKEN_ID_KEYS if key in config}
+    return Extras(None, settings, carried(GENERATION_FILE), token_ids)
 
 
 def write_extras(folder: Location, digest: str, eos_id: int | None, extras: Extras) -> None:
-    body = {"format": FORMAT, "version": VERSION, "tokenizer": digest, "eos_id": eos_id, "extras": asdict(extras)}
+    body = {
+        "format": FORMAT,
+        "version": VERSION,
+        "tokenizer": digest,
+        "eos_id": eos_id,
+        "extras": asdict(extras),
+    }
     (folder / EXTRAS_FILE).write(json.dumps(body, indent=1).encode())
 
 
 def read_extras(folder: Location, digest: str) -> tuple[int | None, Extras] | None:
-    """Returns the EOS and the extras that `prepare` left in a folder, if they belong to the tokenizer of `digest`."""
+    """Return the EOS and the extras in a folder, if they belong to the tokenizer of `digest`."""
     file = folder / EXTRAS_FILE
     try:
         body = _json_object(file.read_text(_MAX_BYTES), file)
     except (MissingError, DeniedError):
         return None
+
     version = body.get("version")
-    require(body.get("format") == FORMAT and isinstance(version, int), f"{file} is damaged: it has no format version")
-    require(body["version"] <= VERSION, f"{file} has format version {version}, newer than this olmo_train reads")
+    require(
+        body.get("format") == FORMAT and isinstance(version, int),
+        f"{file} is damaged: it has no format version",
+    )
+    require(
+        body["version"] <= VERSION,
+        f"{file} has format version {version}, newer than this olmo_train reads",
+    )
     if body.get("tokenizer") != digest:
         return None
-    return convert(int | None, body.get("eos_id"), f"{file}: eos_id"), convert(Extras, body.get("extras"), str(file))
+
+    eos_id = convert(int | None, body.get("eos_id"), f"{file}: eos_id")
+    return eos_id, convert(Extras, body.get("extras"), str(file))

@@ -234,7 +234,7 @@ def test_special_tokens_in_a_record_are_text_unless_asked_for(run, tmp_path):
 
 @pytest.mark.parametrize("options", [[], ["--skip-bad-records"], ["--tokenizer=bpe"], ["--validation=0.5"]])
 def test_a_text_file_that_spells_the_eos_needs_the_user_to_say_what_it_means(run, tmp_path, monkeypatch, options):
-    monkeypatch.setattr(documents, "PIECE_CHARS", 7)
+    monkeypatch.setattr(documents, "PASSAGE_CHARS", 7)
     error = run("a.txt", b"one<|endoftext|>" * 30, *options, code=2).err
     assert "a.txt has <|endoftext|> 30 time" in error
     assert all(option in error for option in ("--separator", "--special-tokens", "--no-special-tokens"))
@@ -243,7 +243,7 @@ def test_a_text_file_that_spells_the_eos_needs_the_user_to_say_what_it_means(run
 
 @pytest.mark.parametrize("size", [1, 5, 14, 200, 1 << 16])
 def test_a_separator_gives_the_documents_wherever_the_chunks_end(run, tmp_path, monkeypatch, size):
-    monkeypatch.setattr(documents, "PIECE_CHARS", size)
+    monkeypatch.setattr(documents, "PASSAGE_CHARS", size)
     texts = [f"<|{text}" for text in DOCUMENTS[:20]]
     chance = random.Random(size)
     saved = "".join(text + chance.choice(["<|sep|>", "<|sep|>\n", "<|sep|>\n<|sep|>\n"]) for text in texts)
@@ -324,7 +324,7 @@ def test_an_instruct_tokenizer_with_no_end_of_text_needs_an_eos_id(run, tmp_path
 
 
 def test_each_document_gets_one_bos_however_long_it_is(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE_CHARS", 200)
+    monkeypatch.setattr(documents, "PASSAGE_CHARS", 200)
     assert "has no BOS" in run("a.jsonl", JSONL, "--bos", code=2).err
     said = run("a.jsonl", JSONL, "--bos", "--tokenizer=bpe", "--vocab-size=400").out
     engine = tokenizers.Tokenizer.from_file(f"{tmp_path}/out/tokenizer.json")
@@ -366,7 +366,7 @@ def trained(kind):
 
 @pytest.mark.parametrize("kind", ["byte level", "prefix space", "sentencepiece"])
 def test_a_long_text_in_pieces_gives_the_tokens_of_the_whole(run, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(documents, "PIECE_CHARS", 200)
+    monkeypatch.setattr(documents, "PASSAGE_CHARS", 200)
     engine, text = trained(kind), "\n".join(DOCUMENTS)
     expected = [*engine.encode(text).ids, engine.token_to_id("</s>")]
     engine.enable_truncation(8)

@@ -1,7 +1,8 @@
-"""Finds the text that counts in the loss: from the end of each generation prompt through the token that ends the turn.
+"""Finds the text that counts in the loss, which is what the model must generate.
 
-That is what the model must generate. Many templates spell an answer otherwise once more messages follow: they drop its
-reasoning, or end it with another token. Such an answer gets an example of its own, in which it is the last message.
+It runs from the end of each generation prompt through the token that ends the turn. Many templates
+render an answer differently once more messages follow: they drop its reasoning, or end it with
+another token. Such an answer gets an example of its own, in which it is the last message.
 """
 
 import os.path
@@ -13,7 +14,8 @@ from olmo_train.data.chat.template import BLANK, ChatTemplate
 Span = tuple[int, int]  # of characters
 THINK = "<think>"
 END_THINK = "</think>"
-_QUESTION_END = "5820461937"  # Marks the end of the message before an answer. No template escapes digits.
+# Marks the end of the message before an answer. No template escapes digits.
+_QUESTION_END = "5820461937"
 _ANY_END = "\ue006"  # Stands for any token that ends a turn.
 _MAX_ANSWERS_APART = 1000
 _MAX_CHARS_APART = 1 << 28
@@ -26,7 +28,7 @@ class Example(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """A conversation up to an answer, as the model would be prompted with it and would have to go on."""
+    """A rendered conversation whose last message is one answer, and where that answer lies."""
 
     text: str
     start: int
@@ -34,7 +36,7 @@ class _Answer(NamedTuple):
 
 
 def _shared_start(*texts: str) -> str:
-    """Returns the longest text that all of these begin with."""
+    """Return the longest text that all of these begin with."""
     return os.path.commonprefix(texts)  # noqa: RUF071
 
 
@@ -47,10 +49,12 @@ def _require_affordable(n_answers: int, n_chars: int) -> None:
 
 
 def _split_thought(message: Message) -> tuple[str, str]:
-    """Returns an answer's reasoning, whether that has a field or is within the content, and the rest of the content."""
+    """Return an answer's reasoning, from its field or from its content, and the other content."""
     reasoning = "".join(str(message[field]) for field in REASONING_FIELDS if field in message)
     thought, has_thought, content = (message["content"] or "").rpartition(END_THINK)
-    return reasoning + (thought.lstrip().removeprefix(THINK).lstrip() if has_thought else ""), content
+    if has_thought:
+        reasoning += thought.lstrip().removeprefix(THINK).lstrip()
+    return reasoning, content
 
 
 class AnswerFinder:
@@ -58,7 +62,7 @@ class AnswerFinder:
         self._template = template
 
     def examples(self, chat: Chat) -> list[Example]:
-        """Returns one example that holds all the answers to learn or, if the template rewrites some, several."""
+        """Return one example with all the answers to learn, or several if the template rewrites some."""
         whole = Example(self._template.render(chat), [])
         examples = [whole]
         for turn in reversed(chat.learnt):
@@ -70,14 +74,17 @@ class AnswerFinder:
             else:
                 examples.append(Example(answer.text, [(answer.start, answer.end_token[1])]))
 
-            # Spelling each turn apart takes time in the square of their number, which most conversations are spared.
-            if turn == chat.learnt[-1] and whole.answers and (earlier := self._plain_answers(chat, whole.text)):
-                return [Example(whole.text, earlier + whole.answers)]
+            # Rendering each turn separately takes quadratic time, which most conversations can
+            # avoid.
+            if turn == chat.learnt[-1] and whole.answers:
+                earlier = self._plain_answers(chat, whole.text)
+                if earlier:
+                    return [Example(whole.text, earlier + whole.answers)]
             _require_affordable(len(chat.learnt), len(whole.text))
         return [example for example in reversed(examples) if example.answers]
 
     def _answer(self, chat: Chat, turn: int, whole: str) -> _Answer:
-        """Spells the conversation with the message `turn` as its last. `whole` is the text of all of it."""
+        """Render the conversation up to and including `turn`. `whole` is the text of all of it."""
         render = self._template.render
         is_last = turn == len(chat.messages) - 1
         text = whole if is_last else render(chat.with_messages(chat.messages[: turn + 1]))
@@ -95,22 +102,25 @@ class AnswerFinder:
             raise BadChatError(f"the chat template does not end its message {turn + 1} with an end-of-turn token")
         return _Answer(text, start, ends[-1].span())
 
-    def _alike(self, text: str) -> str:
-        """Returns a text with all tokens that end a turn spelled alike."""
+    def _normalize_ends(self, text: str) -> str:
+        """Replace every end-of-turn token with the same placeholder, so that texts can be compared."""
         return self._template.turn_end.sub(_ANY_END, text)
 
     def _after_question(self, chat: Chat, turn: int, answer: Message | None) -> str:
-        """Returns the text that follows the message before `turn`: with this answer, or else the generation prompt.
+        """Return what follows the message before `turn`: `answer`, or else the generation prompt.
 
-        Any token that ends that message is spelled alike, since some templates have another for the last message.
+        The token that ends that message becomes a placeholder, since some templates end the last
+        message with a different one.
         """
         *earlier, question = chat.messages[:turn]
         messages = [*earlier, question | {"content": (question["content"] or "") + _QUESTION_END}]
         if answer is not None:
             messages.append(answer)
-        text = self._template.render(chat.with_messages(messages), add_generation_prompt=answer is None)
-        _, is_spelled, tail = text.rpartition(_QUESTION_END)
-        if not is_spelled:
+        with_marker = chat.with_messages(messages)
+        text = self._template.render(with_marker, add_generation_prompt=answer is None)
+
+        _, is_rendered, tail = text.rpartition(_QUESTION_END)
+        if not is_rendered:
             raise BadChatError(
                 f"the chat template leaves out the 'content' of its message {turn}, whose role is {question['role']!r}"
             )
@@ -119,17 +129,21 @@ class AnswerFinder:
         return _ANY_END + tail[end.end() :] if end else tail
 
     def _joined_to_prompt(self, chat: Chat, turn: int, prompt: str, text: str) -> tuple[str, int]:
-        """Returns a text and the start of its answer, for an answer whose own `text` does not begin with its prompt."""
+        """Return a text and its answer's start, for a `text` that does not begin with `prompt`."""
         message = chat.messages[turn]
         opening = self._after_question(chat, turn, None)
         reply = self._after_question(chat, turn, message)
-        if reply.startswith(opening) and text.endswith(answer := reply[len(opening) :]):
-            # They differ further up. Mistral's template has the system prompt only where it asks for an answer.
+
+        answer = reply[len(opening) :]
+        if reply.startswith(opening) and text.endswith(answer):
+            # They differ before the answer. Mistral's template has the system prompt only where
+            # it asks for an answer.
             start = len(text) - len(answer)
-            loses_text = len(self._alike(text[:start])) < len(self._alike(prompt))
+            loses_text = len(self._normalize_ends(text[:start])) < len(self._normalize_ends(prompt))
             return (prompt + answer, len(prompt)) if loses_text else (text, start)
 
-        # The prompt says more than the template puts before an answer. Most often, it opens a thought.
+        # The prompt says more than the template puts before an answer. Most often, it opens a
+        # thought.
         header = _shared_start(opening, reply, self._after_question(chat, turn, _BLANK_ANSWER))
         if any(end.end() > len(header) for end in self._template.turn_end.finditer(opening)):
             raise BadChatError(f"the chat template's generation prompt does not lead to its message {turn + 1}")
@@ -150,13 +164,13 @@ class AnswerFinder:
         return prompt + thought + END_THINK + rest.split(END_THINK, 1)[-1], len(prompt)
 
     def _find(self, answer: _Answer, text: str, chat: Chat, turn: int) -> Span | None:
-        """Returns where a longer text has this answer, right after its prompt and ended by a token that stops."""
+        """Find the answer in a longer `text`, between its prompt and an end-of-turn token."""
         if not text.startswith(answer.text[: answer.start]):
             return None
 
         body = answer.text[answer.start : answer.end_token[0]]
         if turn and not text.startswith(body, answer.start):
-            # Qwen3's template opens only the last answer with an empty thought, and the model may do without one.
+            # Qwen3's template opens only the last answer with an empty thought, which is optional.
             opening = self._after_question(chat, turn, None)
             before_answer = self._after_question(chat, turn, _BLANK_ANSWER).partition(BLANK)[0]
             body = body.removeprefix(before_answer.removeprefix(opening))
@@ -165,9 +179,11 @@ class AnswerFinder:
         return (answer.start, end.end()) if end and text.startswith(body, answer.start) else None
 
     def _plain_answers(self, chat: Chat, text: str) -> list[Span] | None:
-        """Finds all answers but the last at once, if they are only text that the template keeps as it is."""
+        """Find all answers but the last in one rendering, if the template keeps them verbatim."""
         turns = chat.learnt[:-1]
-        if not turns or turns[0] == 0 or any(chat.messages[turn].keys() != {"role", "content"} for turn in turns):
+        if not turns or turns[0] == 0:
+            return None
+        if any(chat.messages[turn].keys() != {"role", "content"} for turn in turns):
             return None
 
         messages = list(chat.messages)
@@ -177,7 +193,7 @@ class AnswerFinder:
         if len(between) != len(turns) + 1 or not text.startswith(between[0]):
             return None
 
-        opening = self._alike(self._after_question(chat, turns[0], None))
+        opening = self._normalize_ends(self._after_question(chat, turns[0], None))
         if not opening:
             return None
 
@@ -185,14 +201,21 @@ class AnswerFinder:
         start = len(between[0])
         for turn, before, after in zip(turns, between, between[1:], strict=False):
             content = chat.messages[turn]["content"]
-            forms = (content, content.lstrip("\n"), content.lstrip(), content.rstrip(), content.strip())
+            forms = (
+                content,
+                content.lstrip("\n"),
+                content.lstrip(),
+                content.rstrip(),
+                content.strip(),
+            )
             answer = next((form for form in forms if text.startswith(form + after, start)), None)
             end = self._template.turn_end.search(after)
             if answer is None or not end or after[: end.start()].strip():
                 return None
 
-            # Between the prompt and the answer there may be white space, which the model generates too.
-            _, is_prompted, space = self._alike(before).rpartition(opening)
+            # Between the prompt and the answer there may be white space, which the model generates
+            # too.
+            _, is_prompted, space = self._normalize_ends(before).rpartition(opening)
             if not is_prompted or space.strip():
                 return None
             spans.append((start - len(space), start + len(answer) + end.end()))

@@ -1,6 +1,7 @@
-"""Checks that all that a conversation says reaches its text. A template passes over what it does not know.
+"""Checks that a template drops no part of a conversation, as it does with fields it does not know.
 
-Each text of the conversation gets a mark, the marked conversation is spelled, and every mark must be in the result.
+Each text gets a unique mark, the marked conversation is rendered, and every mark must be in the
+result.
 """
 
 import re
@@ -23,8 +24,18 @@ from olmo_train.data.chat.template import ChatTemplate
 
 _ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 # These identify a message and say nothing to a model, so a template need not spell them.
-_BOOKKEEPING = {"id", "message_id", "tool_call_id", "tool_call_ids", "call_id", "index", "timestamp", "metadata"}
-# Digits, which survive whatever a template does to a text: JSON's escapes, trimming, or another letter case.
+_BOOKKEEPING = {
+    "id",
+    "message_id",
+    "tool_call_id",
+    "tool_call_ids",
+    "call_id",
+    "index",
+    "timestamp",
+    "metadata",
+}
+# Digits, which survive whatever a template does to a text: JSON's escapes, trimming, or another
+# letter case.
 _MARK = "907153846{:07d}"
 _MARKS = re.compile(r"907153846(\d{7})")
 
@@ -33,7 +44,8 @@ class _Marks:
     """Hands out marks, and remembers what each stands for."""
 
     def __init__(self) -> None:
-        self.meanings: list[tuple[str, str | None]] = []  # what is marked, and the field that could be ignored
+        # For each mark: a description, and the field that --ignore-field could drop.
+        self.meanings: list[tuple[str, str | None]] = []
 
     def new(self, what: str, field: str | None = None) -> str:
         self.meanings.append((what, field))
@@ -44,25 +56,31 @@ class _Marks:
         return [meaning for number, meaning in enumerate(self.meanings) if number not in found]
 
 
-def _fields_to_spell(message: Message, is_learnt: bool) -> Iterator[str]:
-    """Yields a message's fields, other than its role, its content and its calls, that must reach the text."""
+def _fields_to_render(message: Message, is_learnt: bool) -> Iterator[str]:
+    """Yield the fields that must be rendered, apart from the role, the content and the calls."""
+    role = message["role"]
     for field in message:
-        is_spare = (
-            field in ("role", "content", "tool_calls", *_BOOKKEEPING)
-            or (field == "name" and message["role"] in TOOL_ROLES)  # The call has the tool's name.
-            or (field in REASONING_FIELDS and message["role"] == "assistant" and not is_learnt)  # Context may lose it.
-        )
-        if not is_spare:
-            yield field
+        if field in ("role", "content", "tool_calls", *_BOOKKEEPING):
+            continue
+        if field == "name" and role in TOOL_ROLES:
+            continue  # The call has the tool's name.
+        if field in REASONING_FIELDS and role == "assistant" and not is_learnt:
+            continue  # An answer that is only context may lose its reasoning.
+        yield field
 
 
 def _marked_call(call: dict[str, Any], what: str, marks: _Marks) -> dict[str, Any]:
     function = function_of(call)
     changes: dict[str, object] = {"name": function["name"] + marks.new(what)}
     for key in ("arguments", "parameters"):
-        if not is_empty(arguments := function.get(key)):
-            mark = marks.new(f"the {key!r} of {what}")
-            changes[key] = arguments | {mark: mark} if isinstance(arguments, dict) else f"{arguments}{mark}"
+        arguments = function.get(key)
+        if is_empty(arguments):
+            continue
+        mark = marks.new(f"the {key!r} of {what}")
+        if isinstance(arguments, dict):
+            changes[key] = arguments | {mark: mark}
+        else:
+            changes[key] = f"{arguments}{mark}"
     return with_function(call, **changes)
 
 
@@ -71,8 +89,10 @@ def _marked_message(message: Message, name: str, is_learnt: bool, marks: _Marks)
     if content := message["content"]:
         thought, has_thought, _ = content.partition(END_THINK)
         if is_learnt and has_thought and thought.replace(THINK, "").strip():
-            content = content.replace(END_THINK, marks.new(f"the thought in the 'content' of {name}") + END_THINK, 1)
-        marked["content"] = content + marks.new(f"the 'content' of {name}, whose role is {message['role']!r}")
+            mark = marks.new(f"the thought in the 'content' of {name}")
+            content = content.replace(END_THINK, mark + END_THINK, 1)
+        mark = marks.new(f"the 'content' of {name}, whose role is {message['role']!r}")
+        marked["content"] = content + mark
 
     calls = message.get("tool_calls", [])
     if calls:
@@ -81,18 +101,19 @@ def _marked_message(message: Message, name: str, is_learnt: bool, marks: _Marks)
             for number, call in enumerate(calls, 1)
         ]
 
-    for field in _fields_to_spell(message, is_learnt):
+    for field in _fields_to_render(message, is_learnt):
         if isinstance(message[field], str):
             marked[field] = message[field] + marks.new(f"the {field!r} of {name}", field)
     return marked
 
 
 def _marked(chat: Chat, marks: _Marks) -> Chat:
-    """Returns the conversation with its marks. What follows the last answer teaches nothing, and gets none."""
+    """Mark the conversation up to its last answer. What follows that is not trained on."""
     messages = list(chat.messages)
     learnt = set(chat.learnt)
     for turn in range(chat.learnt[-1] + 1):
-        messages[turn] = _marked_message(messages[turn], f"its message {turn + 1}", turn in learnt, marks)
+        name = f"its message {turn + 1}"
+        messages[turn] = _marked_message(messages[turn], name, turn in learnt, marks)
 
     tools = []
     for tool in chat.tools or []:
@@ -102,11 +123,11 @@ def _marked(chat: Chat, marks: _Marks) -> Chat:
 
 
 def _require_other_values_used(template: ChatTemplate, chat: Chat) -> None:
-    """Checks the fields that hold no text, and so can take no mark: without one, the text must differ."""
+    """Check the fields that are not text and so take no mark: removing one must change the text."""
     learnt = set(chat.learnt)
     first_turns: dict[str, int] = {}
     for turn, message in enumerate(chat.messages):
-        for field in _fields_to_spell(message, turn in learnt):
+        for field in _fields_to_render(message, turn in learnt):
             if not isinstance(message[field], str):
                 first_turns.setdefault(field, turn)
 
@@ -117,7 +138,7 @@ def _require_other_values_used(template: ChatTemplate, chat: Chat) -> None:
 
 
 def require_known_names(template: ChatTemplate, chat: Chat) -> None:
-    """Refuses a role or a variable that is probably misspelled."""
+    """Refuse a role or a variable that is probably misspelled."""
     for number, message in enumerate(chat.messages, 1):
         role = message["role"]
         if role not in _ROLES and not template.names_role(role):
@@ -132,7 +153,7 @@ def require_known_names(template: ChatTemplate, chat: Chat) -> None:
 
 
 def require_all_used(template: ChatTemplate, chat: Chat) -> None:
-    """Refuses a conversation of which the template would leave something out, and names it."""
+    """Refuse a conversation of which the template would leave something out, and name it."""
     marks = _Marks()
     marked = _marked(chat, marks)
     missing = marks.missing_from(template.render(marked))

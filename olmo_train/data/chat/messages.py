@@ -4,7 +4,13 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from olmo_train.data.chat.conversation import REASONING_FIELDS, BadChatError, Message, function_of, is_empty
+from olmo_train.data.chat.conversation import (
+    REASONING_FIELDS,
+    BadChatError,
+    Message,
+    function_of,
+    is_empty,
+)
 
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _CALLING_ROLES = ("function_call", "tool_call")  # Such a turn's text is the JSON of its calls.
@@ -16,12 +22,19 @@ _ROLES = {
 TOOL_ROLES = ("tool", "environment", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # The fields that say whether a message is learnt, each with the value that means yes.
-_FLAGS = {"weight": True, "loss_mask": True, "loss": True, "train": True, "training": True, "masked": False}
+_FLAGS = {
+    "weight": True,
+    "loss_mask": True,
+    "loss": True,
+    "train": True,
+    "training": True,
+    "masked": False,
+}
 _FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def parsed(value: object) -> Any:
-    """Returns the value that a JSON text spells, and anything else as it is."""
+    """Parse a value if it is JSON text, and return anything else as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -29,7 +42,7 @@ def parsed(value: object) -> Any:
 
 
 def read_flag(value: object) -> bool | None:
-    """Returns what a 0, a 1, a true or a false says, in any spelling; and None for anything else."""
+    """Read 0, 1, true or false, in any letter case. Return None for anything else."""
     return _FLAG_VALUES.get(str(value).strip().lower())
 
 
@@ -42,7 +55,7 @@ def _text_of_part(part: object) -> str | None:
 
 
 def _text(content: object, role: str, name: str) -> str:
-    """Returns a message's content as one text. A tool's result may be any JSON."""
+    """Return a message's content as one text. A tool's result may be any JSON."""
     if isinstance(content, str):
         return content
     if isinstance(content, list) and content:
@@ -64,7 +77,7 @@ def _calls(given: object, name: str, field: str) -> list[dict[str, Any]]:
 
 
 def _take_is_learnt(message: Message, name: str) -> bool:
-    """Removes a message's flags, and returns whether it counts in the loss."""
+    """Remove a message's flags, and return whether it counts in the loss."""
     is_assistant = message["role"] == "assistant"
     is_learnt = is_assistant
     for field in [field for field in _FLAGS if field in message]:
@@ -80,7 +93,7 @@ def _take_is_learnt(message: Message, name: str) -> bool:
 
 
 def _drop_repeated_reasoning(message: Message) -> None:
-    """Keeps one copy of the reasoning, which some servers return under two names."""
+    """Keep one copy of the reasoning, which some servers return under two names."""
     fields = [field for field in REASONING_FIELDS if field in message]
     for field in fields[1:]:
         if message[field] == message[fields[0]]:
@@ -88,7 +101,10 @@ def _drop_repeated_reasoning(message: Message) -> None:
 
 
 def read_message(given: object, name: str, ignored: Collection[str] = ()) -> tuple[Message, bool]:
-    """Returns a message, and whether it counts in the loss. `name`, such as "its message 2", is for errors."""
+    """Return a message, and whether it counts in the loss.
+
+    Errors call it `name` ("its message 2").
+    """
     given = parsed(given)
     fields = given if isinstance(given, dict) else {}
     if fields.get("role") is None:
@@ -101,8 +117,12 @@ def read_message(given: object, name: str, ignored: Collection[str] = ()) -> tup
     given_role = message["role"].strip().lower()
     message["role"] = _ROLES.get(given_role, given_role)
 
-    calls = _calls(message["tool_calls"], name, "tool_calls") if "tool_calls" in message else []
-    bare_calls = _calls(message.pop("function_call"), name, "function_call") if "function_call" in message else []
+    calls = []
+    if "tool_calls" in message:
+        calls = _calls(message["tool_calls"], name, "tool_calls")
+    bare_calls = []
+    if "function_call" in message:
+        bare_calls = _calls(message.pop("function_call"), name, "function_call")
     if given_role in _CALLING_ROLES and not (calls or bare_calls):
         bare_calls = _calls(content, name, given_role)
         content = ""
@@ -110,7 +130,8 @@ def read_message(given: object, name: str, ignored: Collection[str] = ()) -> tup
     if calls:
         message["tool_calls"] = calls
 
-    if not content and any(field in message for field in ("tool_calls", "function_calls", *REASONING_FIELDS)):
+    in_place_of_text = ("tool_calls", "function_calls", *REASONING_FIELDS)
+    if not content and any(field in message for field in in_place_of_text):
         content = ""
     message["content"] = _text(content, message["role"], name)
     _drop_repeated_reasoning(message)

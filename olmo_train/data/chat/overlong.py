@@ -21,25 +21,34 @@ def _require_few_overlong(packing: Packing, name: str, seq_len: int) -> None:
     )
 
 
-def refuse_overlong(config: RunConfig, corpora: dict[str, Corpus], packed_before: Collection[str] | None) -> None:
-    """Refuses a source, or an eval set, that would lose more than 1% of its conversations.
+def refuse_overlong(
+    config: RunConfig,
+    corpora: dict[str, Corpus],
+    packed_before: Collection[str] | None,
+) -> None:
+    """Refuse a source, or an eval set, that would lose more than 1% of its conversations.
 
-    `packed_before` has the digests of the packings that the run is already training on, which go on as they began.
-    It is None for a new run.
+    `packed_before` has the digests of the packings that the run already trains on, which are not
+    checked again. It is None for a new run.
     """
     data = config.data
     if data.drop_overlong:
         return
 
     for name, corpus in corpora.items():
-        if corpus.packing is not None and corpus.packing.digest not in (packed_before or ()):
-            _require_few_overlong(corpus.packing, f"source {name}" if data.sources else "data.paths", data.seq_len)
+        packing = corpus.packing
+        if packing is not None and packing.digest not in (packed_before or ()):
+            key = f"source {name}" if data.sources else "data.paths"
+            _require_few_overlong(packing, key, data.seq_len)
 
-    if packed_before is None:
-        for label, held_out in config.eval.sets.items():
-            try:
-                files = open_token_files(held_out.paths, held_out.dtype or data.dtype, config.model.vocab_size)
-            except UserError:  # It may be text. Its evaluator reports what is really wrong.
-                continue
-            if (packing := Corpus(files, data.seq_len).packing) is not None:
-                _require_few_overlong(packing, f"eval.sets.{label}", data.seq_len)
+    if packed_before is not None:
+        return
+    for label, held_out in config.eval.sets.items():
+        dtype = held_out.dtype or data.dtype
+        try:
+            files = open_token_files(held_out.paths, dtype, config.model.vocab_size)
+        except UserError:  # It may be text. Its evaluator reports what is really wrong.
+            continue
+        packing = Corpus(files, data.seq_len).packing
+        if packing is not None:
+            _require_few_overlong(packing, f"eval.sets.{label}", data.seq_len)

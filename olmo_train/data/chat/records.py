@@ -6,7 +6,13 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from olmo_train.data.chat.conversation import REASONING_FIELDS, BadChatError, Chat, Message, is_empty
+from olmo_train.data.chat.conversation import (
+    REASONING_FIELDS,
+    BadChatError,
+    Chat,
+    Message,
+    is_empty,
+)
 from olmo_train.data.chat.messages import parsed, read_flag, read_message
 
 Fields = dict[str, Any]
@@ -19,19 +25,30 @@ _MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 _RECORD_FLAGS = ("weight", "loss_mask", "label")
 # All that is read. Any other field of a record, such as its id or its source, only describes it.
 CHAT_FIELDS = (
-    *(*_LIST_FIELDS, "prompt", "instruction", *_INPUT_FIELDS, *_ANSWER_FIELDS, "history", *REASONING_FIELDS),
-    *(*_SYSTEM_FIELDS, *_TOOLS_FIELDS, "documents", "chat_template_kwargs", *_MEDIA_FIELDS, *_RECORD_FLAGS),
+    *_LIST_FIELDS,
+    "prompt",
+    "instruction",
+    *_INPUT_FIELDS,
+    *_ANSWER_FIELDS,
+    "history",
+    *REASONING_FIELDS,
+    *_SYSTEM_FIELDS,
+    *_TOOLS_FIELDS,
+    "documents",
+    "chat_template_kwargs",
+    *_MEDIA_FIELDS,
+    *_RECORD_FLAGS,
 )
 _MESSAGE_LIST = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)\s*["']""", re.DOTALL)
 
 
 def _first(fields: Fields, names: tuple[str, ...]) -> str | None:
-    """Returns the first of these names that the record has."""
+    """Return the first of these names that the record has."""
     return next((name for name in names if name in fields), None)
 
 
 def _as_list(value: object, field: str) -> list[Any]:
-    """Returns a field's list. A table's cell holds it as JSON, or as Python prints it."""
+    """Return a field's list. A table's cell holds it as JSON, or as Python prints it."""
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -45,20 +62,20 @@ def _as_list(value: object, field: str) -> list[Any]:
     return value
 
 
-def _spells_messages(value: object) -> bool:
+def _is_serialized_messages(value: object) -> bool:
     return isinstance(value, str) and bool(_MESSAGE_LIST.match(value))
 
 
-def _as_messages(fields: Fields, field: str, role: str, may_be_spelled: bool) -> list[Any]:
-    """Returns the messages of a field that holds a list of them, or the text of one."""
+def _as_messages(fields: Fields, field: str, role: str, may_be_serialized: bool) -> list[Any]:
+    """Return the messages of a field that holds a list of them, or the text of one."""
     value = fields[field]
-    if isinstance(value, list) or (may_be_spelled and _spells_messages(value)):
+    if isinstance(value, list) or (may_be_serialized and _is_serialized_messages(value)):
         return _as_list(value, field)
     return [{"role": role, "content": value}]
 
 
 def _history(fields: Fields) -> list[Any]:
-    """Returns the earlier exchanges of an Alpaca record."""
+    """Return the earlier exchanges of an Alpaca record."""
     messages = []
     for pair in _as_list(fields.get("history", []), "history"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -69,7 +86,7 @@ def _history(fields: Fields) -> list[Any]:
 
 
 def _with_inputs(fields: Fields, question_field: str) -> Fields:
-    """Returns the fields with any input after the question, unless the question quotes it already."""
+    """Return the fields with any input after the question, unless the question quotes it already."""
     question = fields[question_field]
     for field in _INPUT_FIELDS:
         if field in fields and field != question_field:
@@ -81,12 +98,14 @@ def _with_inputs(fields: Fields, question_field: str) -> Fields:
 
 
 def _given_messages(fields: Fields, is_row: bool) -> tuple[list[Any], range]:
-    """Returns a record's messages as they are written, and which of them are only context."""
+    """Return a record's messages as they are written, and which of them are only context."""
     if field := _first(fields, _LIST_FIELDS):
         return _as_list(fields[field], field), range(0)
 
     # Beside Alpaca's fields, a `prompt` is those same fields filled into a form.
-    question_fields = ("prompt", "instruction") if "completion" in fields else ("instruction", "prompt")
+    question_fields = ("instruction", "prompt")
+    if "completion" in fields:
+        question_fields = ("prompt", "instruction")
     question_field = _first(fields, (*question_fields, "input"))
     answer_field = _first(fields, _ANSWER_FIELDS)
     if not (question_field and answer_field):
@@ -96,11 +115,13 @@ def _given_messages(fields: Fields, is_row: bool) -> tuple[list[Any], range]:
             f"with 'output'{others}"
         )
 
-    # Elsewhere than in a CSV file, an answer that looks like a list of messages may be meant as text.
-    may_be_spelled = is_row or _spells_messages(fields[question_field])
+    # Elsewhere than in a CSV file, an answer that looks like a list of messages may be meant as
+    # text.
+    may_be_serialized = is_row or _is_serialized_messages(fields[question_field])
     history = _history(fields)
-    prompt = _as_messages(_with_inputs(fields, question_field), question_field, "user", may_be_spelled)
-    answer = _as_messages(fields, answer_field, "assistant", may_be_spelled)
+    with_inputs = _with_inputs(fields, question_field)
+    prompt = _as_messages(with_inputs, question_field, "user", may_be_serialized)
+    answer = _as_messages(fields, answer_field, "assistant", may_be_serialized)
 
     reasoning = {name: fields[name] for name in REASONING_FIELDS if name in fields}
     if reasoning and answer and isinstance(answer[-1], dict):
@@ -109,7 +130,7 @@ def _given_messages(fields: Fields, is_row: bool) -> tuple[list[Any], range]:
 
 
 def _system_message(fields: Fields, messages: list[Message]) -> list[Message]:
-    """Returns the message that the record's `system` puts first, if it has one that the messages do not."""
+    """Return the system message to prepend for the record's `system` field: one, or none."""
     field = _first(fields, _SYSTEM_FIELDS)
     if not field:
         return []
@@ -126,7 +147,9 @@ def _tools(fields: Fields) -> list[Any] | None:
     if not field:
         return None
     given = parsed(fields[field])
-    tools = [parsed(tool) for tool in _as_list([given] if isinstance(given, dict) else given, field)]
+    if isinstance(given, dict):
+        given = [given]
+    tools = [parsed(tool) for tool in _as_list(given, field)]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadChatError(f"its {field!r} is not a list of JSON objects", field)
     return tools or None
@@ -142,7 +165,7 @@ def _variables(fields: Fields) -> dict[str, Any]:
 
 
 def _require_learnable(fields: Fields) -> None:
-    """Refuses a record that has more than text, or that is to be learnt otherwise than as a whole."""
+    """Refuse a record that has media, or a weight or a label that says not to learn it in full."""
     if field := _first(fields, _MEDIA_FIELDS):
         raise BadChatError(f"it has {field!r}, and only text can be learnt", field)
     for field in _RECORD_FLAGS:
@@ -153,7 +176,7 @@ def _require_learnable(fields: Fields) -> None:
 
 
 def chat_of(record: object, ignored: Collection[str] = (), is_row: bool = False) -> Chat:
-    """Returns a record's conversation, without the `ignored` fields. `is_row` says that it is from a CSV file."""
+    """Return a record's conversation, less the `ignored` fields. `is_row` is true for a CSV row."""
     if not isinstance(record, dict):
         raise BadChatError("it is not a JSON object")
     fields = {name: value for name, value in record.items() if name not in ignored and not is_empty(value)}
@@ -162,8 +185,14 @@ def chat_of(record: object, ignored: Collection[str] = (), is_row: bool = False)
     _require_learnable(fields)
 
     given, context = _given_messages(fields, is_row)
-    read = [read_message(message, f"its message {number}", ignored) for number, message in enumerate(given, 1)]
-    messages = [message for message, _ in read]
+    messages = []
+    learnt_turns = []
+    for turn, written in enumerate(given):
+        message, is_learnt = read_message(written, f"its message {turn + 1}", ignored)
+        messages.append(message)
+        if is_learnt and turn not in context:
+            learnt_turns.append(turn)
+
     system = _system_message(fields, messages)
-    learnt = [len(system) + turn for turn, (_, is_learnt) in enumerate(read) if is_learnt and turn not in context]
+    learnt = [len(system) + turn for turn in learnt_turns]
     return Chat([*system, *messages], tuple(learnt), _tools(fields), _variables(fields))

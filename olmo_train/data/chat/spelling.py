@@ -1,4 +1,4 @@
-"""Turns a conversation into examples, in whichever of the usual spellings of tool data its template reads."""
+"""Renders a conversation as examples, with its tool data in whichever form its template reads."""
 
 import json
 from collections.abc import Iterator
@@ -6,14 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from olmo_train.data.chat.answers import AnswerFinder, Example
-from olmo_train.data.chat.conversation import BadChatError, Chat, function_of, is_empty, with_function
+from olmo_train.data.chat.conversation import (
+    BadChatError,
+    Chat,
+    function_of,
+    is_empty,
+    with_function,
+)
 from olmo_train.data.chat.coverage import require_all_used, require_known_names
 from olmo_train.data.chat.messages import TOOL_ROLES, parsed
 from olmo_train.data.chat.template import ChatTemplate
 
 
 def _with_arguments(call: dict[str, Any], as_text: bool, number: int) -> dict[str, Any]:
-    """Returns a call with its arguments as JSON text, or as an object."""
+    """Return a call with its arguments as JSON text, or as an object."""
     function = function_of(call)
     if "arguments" not in function:
         return call
@@ -29,25 +35,26 @@ def _with_arguments(call: dict[str, Any], as_text: bool, number: int) -> dict[st
 
 
 def _nested(call: dict[str, Any]) -> dict[str, Any]:
-    """Returns a tool or a call in both of its forms at once: with its name under `function`, and without."""
+    """Return a tool or a call in both forms at once: flat, and nested under `function`."""
     function = function_of(call)
     return function | call | {"type": "function", "function": function}
 
 
-def _spellings(template: ChatTemplate, chat: Chat) -> Iterator[Chat]:
-    """Yields the conversation as it was written, and then in the other ways in which templates want the same."""
+def _forms(template: ChatTemplate, chat: Chat) -> Iterator[Chat]:
+    """Yield the conversation as it was written, then in the other forms that templates expect."""
     messages = [dict(message) for message in chat.messages]
     for number, message in enumerate(messages, 1):
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [_with_arguments(call, template.wants_arguments_as_text, number) for call in calls]
+            as_text = template.wants_arguments_as_text
+            message["tool_calls"] = [_with_arguments(call, as_text, number) for call in calls]
     yield chat.with_messages(messages)
 
-    # Each change stays in the spellings that follow it.
-    roles = {role: names for names in (TOOL_ROLES, ("developer", "system")) for role in names}
+    # Each change stays in the forms that follow it.
     for message in messages:
         role = message["role"]
-        if role in roles and not template.names_role(role):
-            message["role"] = next(filter(template.names_role, roles[role]), role)
+        for synonyms in (TOOL_ROLES, ("developer", "system")):
+            if role in synonyms and not template.names_role(role):
+                message["role"] = next(filter(template.names_role, synonyms), role)
     yield chat.with_messages(messages)
 
     calling = [message for message in messages if "tool_calls" in message]
@@ -67,7 +74,7 @@ def _spellings(template: ChatTemplate, chat: Chat) -> Iterator[Chat]:
 
 
 def spell(template: ChatTemplate, chat: Chat) -> list[Example]:
-    """Returns the examples of a conversation, which hold all that it says, or refuses it.
+    """Return a conversation's examples, or refuse it if the template would drop a part of it.
 
     A conversation with no answer to learn has none.
     """
@@ -76,10 +83,10 @@ def spell(template: ChatTemplate, chat: Chat) -> list[Example]:
         return []
 
     errors = []
-    for spelling in _spellings(template, chat):
+    for form in _forms(template, chat):
         try:
-            require_all_used(template, spelling)
-            return AnswerFinder(template).examples(spelling)
+            require_all_used(template, form)
+            return AnswerFinder(template).examples(form)
         except BadChatError as error:
             errors.append(error)
     raise errors[0]

@@ -1,4 +1,4 @@
-"""Renders a conversation by a Jinja chat template, as transformers does, and finds the tokens that end an answer."""
+"""Renders a Jinja chat template as transformers does, and finds the tokens that end an answer."""
 
 import json
 import re
@@ -17,23 +17,30 @@ from olmo_train.base.errors import UserError, require
 from olmo_train.data.chat.conversation import REASONING_FIELDS, BadChatError, Chat, Message
 from olmo_train.data.tokenizer import Tokenizer
 
-BLANK = "\ue000\ue001\ue002"  # Stands for a text: private-use characters, which real text hardly has.
+# Stands for a text: private-use characters, which real text hardly has.
+BLANK = "\ue000\ue001\ue002"
 _QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": BLANK}
 _SYSTEM = {"role": "system", "content": "Be brief"}
-_TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
-_TOOLS = [{"type": "function", "function": _TOOL, **_TOOL}]  # Templates read one of these two forms.
+_TOOL = {
+    "name": "look",
+    "description": "Looks.",
+    "parameters": {"type": "object", "properties": {}},
+}
+# Templates read either the nested or the flat form.
+_TOOLS = [{"type": "function", "function": _TOOL, **_TOOL}]
 _SET_BY_THE_RECORD = {"messages", "tools", "add_generation_prompt"}
 
 
 class _GenerationMarks(Extension):
-    """Accepts transformers' `{% generation %}`. Templates disagree on what it encloses, so it decides nothing."""
+    """Accepts and ignores `{% generation %}`, since templates disagree on what it encloses."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
 
 
 def _raise(message: str) -> NoReturn:
@@ -41,24 +48,27 @@ def _raise(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys."""
+    """Serialize a value. Jinja's own filter would escape HTML and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _with_reasoning_aliases(message: Message) -> Message:
-    """Templates read an answer's reasoning under different names."""
+    """Give an answer's reasoning under each of the names that templates read."""
     reasoning = next((message[field] for field in REASONING_FIELDS if field in message), None)
     return message if reasoning is None else dict.fromkeys(REASONING_FIELDS, reasoning) | message
 
 
 def with_defaults(source: str, variables: dict[str, Any]) -> str:
-    """Returns a template in which these variables have other defaults, for every program that renders it."""
+    """Return a template in which these variables have other defaults, for every program that renders it."""
     lines = [f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in variables.items()]
     return "".join(lines) + source
 
 
 class ChatTemplate:
-    """The tokenizer's template. It runs in Jinja's sandbox, where it reaches no file and no Python code."""
+    """The tokenizer's template.
+
+    It runs in Jinja's sandbox, where it reaches no file and no Python code.
+    """
 
     def __init__(self, tokenizer: Tokenizer, name: str = "the chat template") -> None:
         self._tokenizer = tokenizer
@@ -76,7 +86,10 @@ class ChatTemplate:
         for key in sources.keys() & {"default", "tool_use"}:
             try:
                 tree = sandbox.parse(sources[key])
-                self._templates[key] = sandbox.from_string(sources[key], functions | tokenizer.named_tokens)
+                self._templates[key] = sandbox.from_string(
+                    sources[key],
+                    functions | tokenizer.named_tokens,
+                )
             except TemplateSyntaxError as error:
                 raise UserError(f"{name} is not a Jinja template: line {error.lineno}: {error.message}") from None
             self._constants |= {node.value for node in tree.find_all(nodes.Const)}
@@ -87,10 +100,13 @@ class ChatTemplate:
 
     def require_variables(self, variables: dict[str, Any]) -> None:
         for name in variables:
-            require(self.has_variable(name), f"--chat-template-kwargs: {self._name} has no variable {name!r} to set")
+            require(
+                self.has_variable(name),
+                f"--chat-template-kwargs: {self._name} has no variable {name!r} to set",
+            )
 
     def names_role(self, role: str) -> bool:
-        """Returns whether the template has this very text, as it does if it compares a message's role with it."""
+        """Return whether `role` is a string constant of the template, as one that it handles is."""
         return role in self._constants
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
@@ -106,7 +122,7 @@ class ChatTemplate:
             raise BadChatError(f"the chat template fails on it: {error}") from None
 
     def encode_prompt(self, text: str, variables: dict[str, Any]) -> list[int]:
-        """Returns the ids of a user's message, and of what opens the assistant's answer."""
+        """Return the ids of a user's message, and of what opens the assistant's answer."""
         self.require_variables(variables)
         chat = Chat([{"role": "user", "content": text}], variables=variables)
         try:
@@ -116,19 +132,21 @@ class ChatTemplate:
         return self._tokenizer.encode([rendered], special_tokens=True)[0].tolist()
 
     def _rendered_call(self, arguments: object) -> str:
-        """Returns a conversation that ends in a tool call, or nothing if the template fails on it."""
+        """Render a probe that ends in a tool call. Return "" if the template fails on it."""
         function = {"name": "look", "arguments": arguments}
-        call = {"id": "a" * 9, "type": "function", "function": function, **function}  # Mistral's ids have 9 letters.
+        call_id = "a" * 9  # Mistral's ids have 9 letters.
+        call = {"id": call_id, "type": "function", "function": function, **function}
         for content in ("", None):
             answer = {"role": "assistant", "content": content, "tool_calls": [call]}
             with suppress(BadChatError):
-                if "4071" in (text := self.render(Chat([_QUESTION, answer], tools=_TOOLS))):
+                text = self.render(Chat([_QUESTION, answer], tools=_TOOLS))
+                if "4071" in text:
                     return text
         return ""
 
     @cached_property
     def wants_arguments_as_text(self) -> bool:
-        """Whether a call's arguments must be JSON text. Given an object, such a template fails, or prints Python."""
+        """Whether the template needs arguments as JSON text: an object fails, or prints as Python."""
         as_object = self._rendered_call({"at": 4071})
         if as_object and "{'at': 4071}" not in as_object:
             return False
@@ -142,11 +160,14 @@ class ChatTemplate:
         return {token.content: index for index, token in by_length if token.content.strip()}
 
     def _token_at_start(self, text: str) -> str:
-        """Returns the special token that a text begins with, after any white space, or nothing."""
+        """Return the special token that a text begins with, after any white space, or nothing."""
         return next((token for token in self._added_tokens if text.lstrip().startswith(token)), "")
 
     def _texts_after_answers(self) -> tuple[list[str], list[str]]:
-        """Returns what follows the earlier answers of some plain conversations, and what follows their last ones."""
+        """Render some plain conversations.
+
+        Return what follows their earlier and their last answers.
+        """
         exchange = [_QUESTION, _ANSWER]
         chats = [Chat(exchange * 2), Chat(exchange), Chat([_SYSTEM, *exchange * 2])]
         if "tool_use" in self._templates:
@@ -163,11 +184,17 @@ class ChatTemplate:
             else:
                 after_earlier += tails[:-1]
                 after_last += tails[-1:]
-        require(after_last, f"{self._name} does not spell the answer of a plain conversation{failure}")
+        require(
+            after_last,
+            f"{self._name} does not spell the answer of a plain conversation{failure}",
+        )
         return after_earlier, after_last
 
     def _ends_of_answers(self) -> list[str]:
-        """Returns the tokens that end a text answer. The last answer may have another than the earlier ones."""
+        """Return the tokens that end a text answer.
+
+        The last answer's may differ from the others'.
+        """
         after_earlier, after_last = self._texts_after_answers()
         for tail in after_earlier + after_last:
             require(
@@ -176,7 +203,7 @@ class ChatTemplate:
                 "so the model could not learn to stop. End the assistant's turn with one, such as {{ eos_token }}",
             )
 
-        # A token that also stands between the reasoning and the answer, as gpt-oss's <|end|> does, stops nothing.
+        # A token that also ends the reasoning, as gpt-oss's <|end|> does, is no stop token.
         after_reasoning = ""
         with suppress(BadChatError):
             text = self.render(Chat([_QUESTION, _ANSWER | {"reasoning_content": BLANK}]))
@@ -203,5 +230,5 @@ class ChatTemplate:
 
     @cached_property
     def turn_end(self) -> re.Pattern[str]:
-        """Matches any of `turn_ends`."""
+        """Match any of `turn_ends`."""
         return re.compile("|".join(map(re.escape, sorted(self.turn_ends, key=len, reverse=True))))

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.data.files.formats import COMPANIONS, SHARD_NAME, UNFINISHED_FILE, Declared, declared_format
+from olmo_train.data.files.formats import (
+    COMPANIONS,
+    SHARD_NAME,
+    UNFINISHED_FILE,
+    Declared,
+    declared_format,
+)
 from olmo_train.storage import DeniedError, Location, MissingError, StorageError, fetch, locate
 from olmo_train.storage.location import RangeIgnoredError, Stat
 
@@ -26,7 +32,7 @@ _FIRST_TOKENS = 1024
 
 @cache
 def _local_copy(file: Location, version: str) -> Location:
-    """Returns the downloaded file. `version` is in the cache's key, so that a later run here sees a new file."""
+    """Download a file once. `version` is in the cache's key, so that a changed file is seen."""
     return locate(fetch(file))
 
 
@@ -43,8 +49,10 @@ class TokenFile:
     digest: str  # of its first tokens, so that a file keeps its identity when it is moved
     sidecar: dict[str, Any]
     n_windows: int = 0
-    windows_digest: str | None = None  # of `n_windows` stretches spread over the file, if they could be read
-    versions: list[str] = field(default_factory=list, compare=False)  # the store's, known to hold these tokens
+    # Of `n_windows` stretches spread over the file, if they could be read.
+    windows_digest: str | None = None
+    # The store's versions of the file that are known to hold these tokens.
+    versions: list[str] = field(default_factory=list, compare=False)
     mask: "TokenFile | None" = None  # which of its tokens count in the loss
 
     @property
@@ -52,12 +60,15 @@ class TokenFile:
         return bool(self.sidecar.get("chat"))
 
     def read(self, offset: int, count: int, vocab_size: int, cached: bool = False) -> np.ndarray:
-        """`count` tokens from token `offset` on."""
+        """Return `count` tokens from token `offset` on. Refuse a file that has changed."""
         try:
-            file = _local_copy(self.location, "".join(self.versions[:1])) if cached else self.location
+            file = self.location
+            if cached:
+                file = _local_copy(file, "".join(self.versions[:1]))
             data, version = file.read_with_version(*self._byte_range(offset, count))
-            if version not in self.versions:  # A file that was only touched, or written again the same, is fine.
-                if not self._is_held_by(file):
+            if version not in self.versions:
+                # A file that was only touched, or written again the same, is fine.
+                if not self._has_same_tokens(file):
                     raise self._changed("was replaced or edited")
                 self.versions.append(version)
         except MissingError:
@@ -80,14 +91,14 @@ class TokenFile:
         return np.frombuffer(data, self.dtype, len(data) // self.dtype.itemsize)
 
     def digest_windows(self, file: Location) -> str:
-        """Returns a hash of `n_windows` evenly spread windows, the last at the end; or of all of a small file."""
+        """Hash `n_windows` evenly spread windows, the last at the end; or all of a small file."""
         width = 1024 * self.n_windows
         if self.n_tokens <= width * self.n_windows:
             return _digest(self._tokens_in(file, 0, self.n_tokens))
         ends = (self.n_tokens * (i + 1) // self.n_windows for i in range(self.n_windows))
         return _digest(np.concatenate([self._tokens_in(file, end - width, width) for end in ends]))
 
-    def _is_held_by(self, file: Location) -> bool:
+    def _has_same_tokens(self, file: Location) -> bool:
         return (
             file.stat().size == sum(self._byte_range(0, self.n_tokens))
             and _digest(self._tokens_in(file, 0, min(self.n_tokens, _FIRST_TOKENS))) == self.digest
@@ -135,15 +146,29 @@ def _stat(file: Location) -> Stat:
         raise
 
 
-def open_token_file(file: Location, dtype: str | None, vocab_size: int, n_windows: int = 0) -> TokenFile:
+def open_token_file(
+    file: Location,
+    dtype: str | None,
+    vocab_size: int,
+    n_windows: int = 0,
+) -> TokenFile:
     for suffix, pattern in {SIDECAR_SUFFIX: "*.npy", **COMPANIONS}.items():
-        require(not file.name.lower().endswith(suffix), f"{file} is no token file; end the pattern with {pattern}")
-    (size, version), sidecar = _stat(file), read_sidecar(file)
+        require(
+            not file.name.lower().endswith(suffix),
+            f"{file} is no token file; end the pattern with {pattern}",
+        )
+    size, version = _stat(file)
+    sidecar = read_sidecar(file)
     head = file.read(0, HEAD_BYTES) if size else b""
-    if not (described := declared_format(file, head, size)):
-        require(sidecar or dtype, f"{file} has no header, sidecar or index to give its dtype; set data.dtype")
+    described = declared_format(file, head, size)
+    if not described:
+        require(
+            sidecar or dtype,
+            f"{file} has no header, sidecar or index to give its dtype; set data.dtype",
+        )
         described = Declared(np.dtype(sidecar.get("dtype", dtype)), 0, sidecar.get("tokens"))
     found, header_bytes, declared = described
+
     # Only the width matters: Megatron's int32 holds the same ids as uint32.
     same_width = dtype is None or np.dtype(dtype).itemsize == found.itemsize
     require(same_width, f"{file} holds {found.name}, but the config gives dtype {dtype}")
@@ -152,6 +177,7 @@ def open_token_file(file: Location, dtype: str | None, vocab_size: int, n_window
         size == header_bytes + n_tokens * found.itemsize,
         f"{file} has changed size or has the wrong dtype: its {size} bytes are not {n_tokens} {found} tokens",
     )
+
     first = np.frombuffer(head, found, min(n_tokens, _FIRST_TOKENS), header_bytes)
     if declared is None and found == np.uint16 and len(first) >= 16:
         high_half = vocab_size >> 16
@@ -159,18 +185,27 @@ def open_token_file(file: Location, dtype: str | None, vocab_size: int, n_window
             int(first[1::2].max()) > high_half or int(first[::2].max()) <= high_half,
             f"{file} is read as dtype uint16, but its bytes look like uint32; set data.dtype: uint32",
         )
-    return sampled(
-        TokenFile(file, found, header_bytes, n_tokens, "", sidecar, n_windows, versions=[version]), head, vocab_size
+    opened = TokenFile(
+        file,
+        found,
+        header_bytes,
+        n_tokens,
+        "",
+        sidecar,
+        n_windows,
+        versions=[version],
     )
+    return sampled(opened, head, vocab_size)
 
 
 def sampled(file: TokenFile, head: bytes, vocab_size: int) -> TokenFile:
-    """Returns the file with the hashes by which it is known again. `head` is its first bytes."""
+    """Return the file with the hashes that identify its content. `head` is its first bytes."""
     first = np.frombuffer(head, file.dtype, min(file.n_tokens, _FIRST_TOKENS), file.header_bytes)
     file.checked(first, 0, vocab_size)
     file = replace(file, digest=_digest(first))
     if file.n_windows:
-        with suppress(RangeIgnoredError):  # Such a file is downloaded whole, and only when it is first needed.
+        # Without range requests the file is downloaded whole, and only when it is first needed.
+        with suppress(RangeIgnoredError):
             return replace(file, windows_digest=file.digest_windows(file.location))
     return file
 
@@ -180,7 +215,10 @@ def expand(paths: list[str]) -> list[Location]:
 
 
 def is_present(file: Location) -> bool:
-    """Returns whether a file that need not exist does. A bucket that may not be listed answers 403 if it does not."""
+    """Return whether an optional file exists.
+
+    A bucket that may not be listed answers 403 if not.
+    """
     try:
         return file.exists()
     except DeniedError:
@@ -188,7 +226,7 @@ def is_present(file: Location) -> bool:
 
 
 def _require_finished(files: list[Location]) -> None:
-    """Refuses the output of a `prepare` that has not ended well, which is only a part of the data."""
+    """Refuse the output of an unfinished `prepare`, which is only a part of the data."""
     for folder in dict.fromkeys(file.parent for file in files if SHARD_NAME.match(file.name)):
         require(
             not is_present(folder / UNFINISHED_FILE),
@@ -198,10 +236,11 @@ def _require_finished(files: list[Location]) -> None:
 
 
 def open_token_files(paths: list[str], dtype: str | None, vocab_size: int) -> list[TokenFile]:
-    """Expands the globs and samples every file, many at a time."""
+    """Expand the globs and samples every file, many at a time."""
     files = expand(paths)
     _require_finished(files)
-    # Each window is a request, so many files get few each. Checkpoints hold the hashes: this rule cannot change.
+    # Each window is a request, so many files get few each.
+    # Checkpoints hold the hashes, so this rule cannot change.
     n_windows = min(max(1024 // max(len(files), 1), 2), 32)
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(lambda file: open_token_file(file, dtype, vocab_size, n_windows), files))

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def as_written(value: Any, arrow_type: Any) -> Any:
-    """Parses what has Arrow's JSON type, and drops the nulls by which every struct has all the keys that any has."""
+    """Return a value as JSON had it: parse Arrow's JSON type, and drop the nulls that pad structs."""
     if isinstance(value, str):
         if getattr(arrow_type, "extension_name", None) == "arrow.json":
             with suppress(ValueError, RecursionError):
@@ -15,7 +15,8 @@ def as_written(value: Any, arrow_type: Any) -> Any:
 
     arrow_type = getattr(arrow_type, "storage_type", arrow_type)
     if isinstance(value, dict):
-        return {key: as_written(item, arrow_type.field(key).type) for key, item in value.items() if item is not None}
+        present = {key: item for key, item in value.items() if item is not None}
+        return {key: as_written(item, arrow_type.field(key).type) for key, item in present.items()}
     if isinstance(value, list) and hasattr(arrow_type, "item_type"):  # A map is a list of pairs.
         return {key: as_written(item, arrow_type.item_type) for key, item in value}
     if isinstance(value, list):

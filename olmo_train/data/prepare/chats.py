@@ -1,4 +1,4 @@
-"""Reads the conversations of an input file, and spells them by the chat template."""
+"""Reads the conversations of an input file, and renders them with the chat template."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from olmo_train.data.chat.conversation import BadChatError
 from olmo_train.data.chat.records import CHAT_FIELDS, chat_of
 from olmo_train.data.chat.spelling import spell
 from olmo_train.data.chat.template import ChatTemplate, with_defaults
-from olmo_train.data.prepare.documents import DocumentReader, Piece, kind_of
+from olmo_train.data.prepare.documents import DocumentReader, Passage, kind_of
 from olmo_train.data.prepare.options import PrepareOptions
 from olmo_train.data.prepare.skipped import Skipped
 from olmo_train.data.tokenizer import Tokenizer
@@ -19,22 +19,30 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 
 
 def _with_settings(tokenizer: Tokenizer, **changes: Any) -> Tokenizer:
-    return replace(tokenizer, extras=replace(tokenizer.extras, settings=tokenizer.extras.settings | changes))
+    extras = replace(tokenizer.extras, settings=tokenizer.extras.settings | changes)
+    return replace(tokenizer, extras=extras)
 
 
 def _with_template_defaults(tokenizer: Tokenizer, variables: dict[str, Any]) -> Tokenizer:
-    """Writes the variables into the templates, so that the tuned model is prompted as it was trained."""
-    sources = {name: with_defaults(source, variables) for name, source in tokenizer.extras.chat_templates.items()}
+    """Write the variables into the templates, so that the model is prompted as it was trained."""
+    templates = tokenizer.extras.chat_templates
+    sources = {name: with_defaults(source, variables) for name, source in templates.items()}
     named = [{"name": name, "template": source} for name, source in sources.items()]
     return _with_settings(tokenizer, chat_template=named if len(named) > 1 else sources["default"])
 
 
 def for_chat(tokenizer: Tokenizer, options: PrepareOptions) -> Tokenizer:
-    """Returns the tokenizer with the template to use, and with the tokens that end a turn in that."""
+    """Return the tokenizer with the template to use, and with the tokens that end a turn in that."""
     size = tokenizer.vocab_size
-    require((tokenizer.eos_id or 0) in range(size), f"--eos-id {tokenizer.eos_id} is outside the vocabulary of {size}")
+    require(
+        (tokenizer.eos_id or 0) in range(size),
+        f"--eos-id {tokenizer.eos_id} is outside the vocabulary of {size}",
+    )
     if file := options.chat_template:
-        require(not file.lower().endswith(".json"), f"--chat-template takes a Jinja file, and {file} is JSON")
+        require(
+            not file.lower().endswith(".json"),
+            f"--chat-template takes a Jinja file, and {file} is JSON",
+        )
         source = locate(file).read_text(_MAX_TEMPLATE_BYTES).replace("\r\n", "\n")
         require(source, f"{file} is empty")
         tokenizer = _with_settings(tokenizer, chat_template=source)
@@ -55,19 +63,20 @@ def for_chat(tokenizer: Tokenizer, options: PrepareOptions) -> Tokenizer:
 
 
 class ChatReader(DocumentReader):
-    """Each piece is a whole example, as the template spells it."""
+    """Reads conversations. Each passage is one whole example, as the template renders it."""
 
     def __init__(self, options: PrepareOptions, skipped: Skipped, tokenizer: Tokenizer) -> None:
         super().__init__(options, skipped)
         self._fields = tuple(field for field in CHAT_FIELDS if field not in options.ignore_field)
         self._template = ChatTemplate(tokenizer)
 
-    def _text(self, file: Location, raw: IO[bytes]) -> Iterator[Piece]:
+    def _text(self, file: Location, raw: IO[bytes]) -> Iterator[Passage]:
         raise UserError(f"--chat reads records, from .jsonl, .json, .csv, .parquet or .arrow; {file} is none")
 
-    def _document(self, record: object, file: Location, place: str) -> Iterator[Piece]:
+    def _document(self, record: object, file: Location, place: str) -> Iterator[Passage]:
         try:
-            chat = chat_of(record, self._options.ignore_field, is_row=kind_of(file) in ("csv", "tsv"))
+            is_row = kind_of(file) in ("csv", "tsv")
+            chat = chat_of(record, self._options.ignore_field, is_row)
             examples = spell(self._template, chat)
             for example in examples:
                 example.text.encode()
@@ -81,4 +90,5 @@ class ChatReader(DocumentReader):
             if not examples:
                 self._skipped.unanswered(f"{file}, {place}")
             for number, example in enumerate(examples):
-                yield Piece(example.text, "", True, tuple(example.answers), repeats_conversation=number > 0)
+                answers = tuple(example.answers)
+                yield Passage(example.text, "", True, answers, repeats_conversation=number > 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from olmo_train.data.files.formats import LENGTHS_SUFFIX, MASK_SUFFIX
-from olmo_train.data.prepare.documents import Piece
+from olmo_train.data.prepare.documents import Passage
 from olmo_train.data.tokenizer import Tokenizer
 
 
@@ -18,35 +18,52 @@ class _Encoded(NamedTuple):
     offsets: list[tuple[int, int]]  # the characters that each token stands for
 
 
-def encode_text(tokenizer: Tokenizer, pieces: list[Piece], dtype: np.dtype, special_tokens: bool) -> np.ndarray:
-    """Returns the tokens, with the separators. A piece is encoded after its context, which is then dropped,
-    because some tokenizers treat the start of a text specially."""
+def encode_text(
+    tokenizer: Tokenizer,
+    passages: list[Passage],
+    dtype: np.dtype,
+    special_tokens: bool,
+) -> np.ndarray:
+    """Return the passages' tokens, with BOS and EOS around each document.
+
+    Some tokenizers treat the start of a text specially. So a passage is encoded after its context,
+    whose tokens are then dropped.
+    """
     encode = partial(tokenizer.encode, special_tokens=special_tokens)
-    encoded = encode([piece.context + piece.text for piece in pieces])
-    contexts = iter(encode([piece.context for piece in pieces if piece.context]))
+    encoded = encode([passage.context + passage.text for passage in passages])
+    contexts = iter(encode([passage.context for passage in passages if passage.context]))
     bos = [] if tokenizer.bos_id is None else [np.array([tokenizer.bos_id], dtype)]
     eos = np.array([tokenizer.eos_id], dtype)
+
     parts = []
-    for piece, ids in zip(pieces, encoded, strict=True):
-        if piece.context and not np.array_equal(context := next(contexts), ids[: len(context)]):
-            ids = encode([piece.text])[0]  # A token spans the cut: lose no text.
-        elif piece.context:
-            ids = ids[len(context) :]
-        parts += [ids] if piece.context else [*bos, ids]
-        parts += [eos] if piece.ends_document else []
+    for passage, ids in zip(passages, encoded, strict=True):
+        if passage.context:
+            context = next(contexts)
+            # If a token spans the cut, dropping it would lose text.
+            is_clean_cut = np.array_equal(context, ids[: len(context)])
+            ids = ids[len(context) :] if is_clean_cut else encode([passage.text])[0]
+        else:
+            parts += bos
+        parts.append(ids)
+        if passage.ends_document:
+            parts.append(eos)
     return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
 
-def _encoded_at_prompts(tokenizer: Tokenizer, pieces: list[Piece]) -> list[_Encoded]:
-    """Encodes each example in segments that begin at its answers, since a prompt is encoded without its answer."""
-    # Some tokenizers treat the start of a text specially, so a later segment follows a token that is then dropped.
+def _encoded_at_prompts(tokenizer: Tokenizer, passages: list[Passage]) -> list[_Encoded]:
+    """Encode each example in segments cut at its answers, as a prompt is encoded at inference."""
+    # Some tokenizers treat the start of a text specially, so a later segment follows an anchor
+    # token, which is then dropped.
     anchor = tokenizer.engine.id_to_token(tokenizer.extras.turn_end_ids[0]) or ""
-    cuts = [[0, *(start for start, _ in piece.answers if start), len(piece.text)] for piece in pieces]
-    segments = [
-        (anchor if start else "") + piece.text[start:stop]
-        for piece, own_cuts in zip(pieces, cuts, strict=True)
-        for start, stop in pairwise(own_cuts)
-    ]
+    cuts = []
+    segments = []
+    for passage in passages:
+        answer_starts = [start for start, _ in passage.answers if start]
+        own_cuts = [0, *answer_starts, len(passage.text)]
+        cuts.append(own_cuts)
+        for start, stop in pairwise(own_cuts):
+            prefix = anchor if start else ""
+            segments.append(prefix + passage.text[start:stop])
     encodings = iter(tokenizer.encode_with_offsets(segments))
 
     examples = []
@@ -62,21 +79,26 @@ def _encoded_at_prompts(tokenizer: Tokenizer, pieces: list[Piece]) -> list[_Enco
     return examples
 
 
-def _encoded(tokenizer: Tokenizer, pieces: list[Piece]) -> list[_Encoded]:
-    """Returns each example's tokens. They are those of its whole text, unless one would span the end of a prompt."""
-    wholes = tokenizer.encode([piece.text for piece in pieces], special_tokens=True)
-    examples = _encoded_at_prompts(tokenizer, pieces)
+def _encoded(tokenizer: Tokenizer, passages: list[Passage]) -> list[_Encoded]:
+    """Return each example's tokens: those of its whole text, unless one would span a prompt's end."""
+    wholes = tokenizer.encode([passage.text for passage in passages], special_tokens=True)
+    examples = _encoded_at_prompts(tokenizer, passages)
     for number, whole in enumerate(wholes):
         ids = whole.tolist()
         # A tokenizer that adds or swallows a space at the cut cannot be cut there.
-        if ids != examples[number].ids and tokenizer.decode(ids) != tokenizer.decode(examples[number].ids):
-            [encoding] = tokenizer.encode_with_offsets([pieces[number].text])
+        segmented = examples[number].ids
+        if ids != segmented and tokenizer.decode(ids) != tokenizer.decode(segmented):
+            [encoding] = tokenizer.encode_with_offsets([passages[number].text])
             examples[number] = _Encoded(encoding.ids, encoding.offsets)
     return examples
 
 
-def _mask(tokenizer: Tokenizer, example: _Encoded, answers: tuple[tuple[int, int], ...]) -> np.ndarray:
-    """Returns which tokens count: those that hold any of an answer's characters."""
+def _mask(
+    tokenizer: Tokenizer,
+    example: _Encoded,
+    answers: tuple[tuple[int, int], ...],
+) -> np.ndarray:
+    """Return which tokens count: those that hold any of an answer's characters."""
     ids, offsets = example
     mask = np.zeros(len(ids), bool)
     for start, stop in answers:
@@ -88,10 +110,14 @@ def _mask(tokenizer: Tokenizer, example: _Encoded, answers: tuple[tuple[int, int
     return mask
 
 
-def encode_chats(tokenizer: Tokenizer, pieces: list[Piece], dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Returns the tokens, their mask and the examples' lengths, by what each file adds to the token file's name."""
-    examples = _encoded(tokenizer, pieces)
-    masks = [_mask(tokenizer, example, piece.answers) for example, piece in zip(examples, pieces, strict=True)]
+def encode_chats(
+    tokenizer: Tokenizer,
+    passages: list[Passage],
+    dtype: np.dtype,
+) -> dict[str, np.ndarray]:
+    """Return the tokens, their mask and the examples' lengths, each by the suffix of its file."""
+    examples = _encoded(tokenizer, passages)
+    masks = [_mask(tokenizer, example, passage.answers) for example, passage in zip(examples, passages, strict=True)]
     return {
         "": np.concatenate([np.array(example.ids, dtype) for example in examples]),
         MASK_SUFFIX: np.concatenate(masks),

@@ -23,15 +23,25 @@ _IMAGE = re.compile(r".*\.(png|jpe?g|gif|webp|ico)", re.IGNORECASE)
 _CARD = re.compile(
     rb"(\xef\xbb\xbf)?---\r?\n((?!---).*\n)*?(license|dataset_info|configs|task_categories|size_categories|pretty_name):"
 )
-_SPLITS = {"train": "train", "test": "held", "validation": "held", "valid": "held", "val": "held", "dev": "held"}
+_SPLITS = {
+    "train": "train",
+    "test": "held",
+    "validation": "held",
+    "valid": "held",
+    "val": "held",
+    "dev": "held",
+}
 
 
 def _is_card(file: Location) -> bool:
-    return file.name.lower() == "readme.md" and file.stat().size > 0 and bool(_CARD.match(file.read(0, 8192)))
+    """Return whether a file is a Hugging Face dataset card."""
+    if file.name.lower() != "readme.md" or file.stat().size == 0:
+        return False
+    return bool(_CARD.match(file.read(0, 8192)))
 
 
 def _not_data(files: list[Location]) -> set[Location]:
-    """Returns the images and, if these files are a dataset's, those that only describe it."""
+    """Return the images and, if these files are a dataset's, those that only describe it."""
     described = {file.parent for file in files if _METADATA.fullmatch(file.name) or _is_card(file)}
     saved_to_disk = {file.parent for file in files if file.name == "state.json"} & described
     is_dataset = described or any(kind_of(file) != "text" for file in files)
@@ -48,32 +58,37 @@ def _not_data(files: list[Location]) -> set[Location]:
 
 
 def _split_of(file: Location) -> str | None:
-    """Returns "train" or "held" for a dataset's file whose name, or whose folder's name, begins with a split's."""
+    """Return "train" or "held" if the name of a dataset's file or folder begins with a split's."""
     first_words = (re.split(r"[-_.]", name.lower())[0] for name in (file.name, file.parent.name))
     splits = (_SPLITS[word] for word in first_words if word in _SPLITS)
     return None if kind_of(file) == "text" else next(splits, None)
 
 
 def _held_out(files: list[Location]) -> set[Location]:
-    """Returns the files of a dataset's test and validation splits, if its training split is there too."""
+    """Return the files of the test and validation splits, if the training split is there too."""
     splits = {file: _split_of(file) for file in files}
-    return {file for file in files if splits[file] == "held"} if "train" in splits.values() else set()
+    if "train" not in splits.values():
+        return set()
+    return {file for file in files if splits[file] == "held"}
 
 
 def _begins_with(parts: list[str], pattern: list[str]) -> bool:
-    """Returns whether a path begins with names that match a glob's, in which `**` spans folders."""
+    """Return whether a path begins with names that match a glob's, in which `**` spans folders."""
     if not pattern:
         return True
     if pattern[0] == "**":
         return any(_begins_with(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
-    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _begins_with(parts[1:], pattern[1:])
+    if not parts:
+        return False
+    return fnmatchcase(parts[0], pattern[0]) and _begins_with(parts[1:], pattern[1:])
 
 
 def _is_excluded(file: Location, given: Location, pattern: str) -> bool:
-    """Returns whether a glob matches a file or a folder that it is in, in any letter case."""
+    """Return whether a glob matches a file or a folder that it is in, in any letter case."""
     names = [name for name in pattern.lower().split("/") if name not in ("", ".")]
     path = file.url
-    if len(names) == 1:  # The folders above an input are not the user's to choose, so a bare name skips them.
+    if len(names) == 1:
+        # A bare name must not match the folders above the input.
         path = path.removeprefix(re.split(r"[*?[]", given.url)[0].rpartition("/")[0])
     elif "://" not in path:
         path = os.path.abspath(path)  # noqa: PTH100
@@ -83,24 +98,28 @@ def _is_excluded(file: Location, given: Location, pattern: str) -> bool:
 def find_inputs(
     inputs: list[str], exclude: list[str], is_output: Callable[[str], object]
 ) -> tuple[list[Location], dict[Location, str]]:
-    """Returns the files to read, each once, in the order given and by name within a folder; and the others, with why.
+    """Return the files to read, and the files passed over with the reason for each.
 
-    A file that is named is read, unless it is excluded. `is_output` tells by its name a file that `prepare` wrote.
+    Each file comes once, in the order given and by name within a folder. A file that is named is
+    read, unless it is excluded. `is_output` tells by its name a file that `prepare` wrote.
     """
     files: list[Location] = []
     passed_over: dict[Location, str] = {}
     unused_patterns = set(exclude)
     for name in inputs:
         named = locate(name)
-        matches = named.glob()
-        is_file = matches == [named] and named.exists()
-        found = sorted(set(named.match(["**"]))) if matches == [named] and not is_file else matches
+        found = named.glob()
+        is_literal = found == [named]
+        is_file = is_literal and named.exists()
+        if is_literal and not is_file:
+            found = sorted(set(named.match(["**"])))
         require(found, f"{named} does not exist, or is a folder with no files")
         found = [file for file in found if not is_output(file.name)]
 
         excluded = set()
         for pattern in exclude:
-            if matched := {file for file in found if _is_excluded(file, named, pattern)}:
+            matched = {file for file in found if _is_excluded(file, named, pattern)}
+            if matched:
                 excluded |= matched
                 unused_patterns.discard(pattern)
 
@@ -116,4 +135,5 @@ def find_inputs(
     for pattern in sorted(unused_patterns):
         warn(f"--exclude {pattern} matches no file")
     unique = dict.fromkeys(files)
-    return list(unique), {file: why for file, why in sorted(passed_over.items()) if file not in unique}
+    unread = {file: why for file, why in sorted(passed_over.items()) if file not in unique}
+    return list(unique), unread

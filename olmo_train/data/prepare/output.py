@@ -1,7 +1,7 @@
 """The folder that `prepare` writes. It holds a whole output, or is marked as unfinished.
 
-A first output is written in place, beside the mark. Where there is a whole one already, new shards wait in a hidden
-folder until all of them are written, so that a failure leaves the old output as it was.
+A first output is written in place, beside the mark. Where there is a whole one already, new shards
+wait in a hidden folder until all are written, so that a failure leaves the old output as it was.
 """
 
 import re
@@ -21,12 +21,13 @@ VALIDATION = "validation"
 Folders = dict[str, Location]  # by split
 _WAITING_FOLDER = ".unfinished"
 _MARK = b"olmo-train prepare has not finished writing this folder. Run it again, and it writes what is missing.\n"
-_SUFFIXES = ("", MASK_SUFFIX, LENGTHS_SUFFIX, SIDECAR_SUFFIX)  # The sidecar is last: it says that a shard is whole.
+# The sidecar is last: it says that a shard is whole.
+_SUFFIXES = ("", MASK_SUFFIX, LENGTHS_SUFFIX, SIDECAR_SUFFIX)
 _SHARD_FILE = re.compile(rf"{SHARD_NAME.pattern}({'|'.join(map(re.escape, _SUFFIXES))})(\.unfinished)?")
 
 
 def is_output(name: str) -> bool:
-    """Returns whether `prepare` writes files of this name."""
+    """Return whether `prepare` writes files of this name."""
     others = (TOKENIZER_FILE, EXTRAS_FILE, UNFINISHED_FILE)
     return bool(_SHARD_FILE.fullmatch(name)) or name in others or name.removesuffix(".unfinished") in others
 
@@ -52,10 +53,14 @@ class Output:
         self.waiting = _by_split(folder / _WAITING_FOLDER)
         self.target = self.final  # where new shards are written
         self._splits = [TRAIN, VALIDATION] if has_validation else [TRAIN]
-        self._kept: dict[str, tuple[Folders, list[str]]] = {}  # by shard: where it is, and the splits that it has
+        # By shard: where it is, and the splits that it has.
+        self._kept: dict[str, tuple[Folders, list[str]]] = {}
 
     def begin(self, recipes: dict[str, str], overwrite: bool) -> None:
-        """Chooses where to write. `recipes` has, for each part, the hash of its input and options."""
+        """Choose where to write.
+
+        `recipes` has, for each part, the hash of its input and options.
+        """
         names = {split: folder.children() for split, folder in self.final.items()}
         has_shards = any(SHARD_NAME.fullmatch(name) for found in names.values() for name in found)
         if UNFINISHED_FILE in names[TRAIN] or not has_shards:
@@ -68,8 +73,9 @@ class Output:
                 shard = SHARD_NAME.fullmatch(name)
                 if not shard or (shard[1] in recipes and name + SIDECAR_SUFFIX not in names[split]):
                     continue
+                recipe = recipes.get(shard[1])
                 require(
-                    overwrite or read_sidecar(folder / name).get("recipe", "") == recipes.get(shard[1]),
+                    overwrite or read_sidecar(folder / name).get("recipe", "") == recipe,
                     f"{folder / name} was made from other input or with other options; "
                     "use another --out, or pass --overwrite",
                 )
@@ -80,28 +86,32 @@ class Output:
                 (folder / UNFINISHED_FILE).write(_MARK)
 
     def begin_shard(self, shard: str) -> None:
-        """Makes room for a shard in the target, where a part of another of its name may be."""
+        """Delete what an earlier run left in the target under this shard's name."""
         if self.target is self.waiting:
             self._mark(self.waiting)
         for folder in self.target.values():
             _delete(folder, [shard + suffix for suffix in reversed(_SUFFIXES)])
 
     def keep(self, shard: str, folders: Folders, splits: list[str]) -> None:
-        """Makes a whole shard a part of the output."""
+        """Record that a finished shard belongs to the output."""
         self._kept[shard] = (folders, splits)
 
     def _unwanted(self, split: str) -> list[str]:
-        """Returns a split's files that belong to no kept shard, or that a waiting shard replaces."""
+        """Return a split's files that belong to no kept shard, or that a waiting shard replaces."""
         wanted = {
             shard + suffix
             for shard, (folders, splits) in self._kept.items()
             if folders is self.final and split in splits
             for suffix in _SUFFIXES
         }
-        return [name for name in self.final[split].children() if _SHARD_FILE.fullmatch(name) and name not in wanted]
+        shard_files = filter(_SHARD_FILE.fullmatch, self.final[split].children())
+        return [name for name in shard_files if name not in wanted]
 
     def finish(self, tokenizer: Tokenizer) -> None:
-        """Leaves the kept shards, and only those, in the folder. If this is interrupted, a rerun completes it."""
+        """Leave only the kept shards in the folder.
+
+        If this is interrupted, a rerun completes it.
+        """
         unwanted = {split: self._unwanted(split) for split in self.final}
         arriving = {shard: splits for shard, (folders, splits) in self._kept.items() if folders is self.waiting}
         if arriving or any(unwanted.values()):
@@ -115,7 +125,8 @@ class Output:
                 if name in present:
                     _move(self.waiting[split] / name, self.final[split] / name)
         for split in self._splits:
-            tokenizer.save(self.final[split])  # Its extras may have changed, although no shard had to.
+            # Its extras may have changed, although no shard had to.
+            tokenizer.save(self.final[split])
 
         for folder in reversed(self.waiting.values()):
             folder.delete([name for name in folder.children() if is_output(name)])
@@ -134,5 +145,5 @@ class Output:
 
 
 def _delete(folder: Location, names: list[str]) -> None:
-    """Deletes those of the files that exist, so that a first run needs no right to delete anything but its mark."""
+    """Delete only the files that exist, so that a first run needs to delete nothing but its mark."""
     folder.delete([name for name in names if (folder / name).exists()])

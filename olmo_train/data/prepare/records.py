@@ -21,17 +21,25 @@ _JSON_BY_VALUE = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[{"\]]|\{\s*\n\s*")')
 
 
 class _JsonValues:
-    """Parses a stream of JSON text one value at a time, which the json module does only for text in memory."""
+    """Parses a stream of JSON one value at a time. The json module needs all the text in memory."""
 
     def __init__(self, text: IO[str], max_chars: int) -> None:
-        self._text, self._max_chars, self._decoder = text, max_chars, json.JSONDecoder()
-        self._buffer, self._position, self.line = "", 0, 1
+        self._text = text
+        self._max_chars = max_chars
+        self._decoder = json.JSONDecoder()
+        self._buffer = ""
+        self._position = 0
+        self.line = 1
 
     def _read_more(self) -> bool:
-        """Returns whether there was more. It doubles what is pending, so a long value is parsed few times."""
+        """Read on, and return whether there was more.
+
+        The buffer doubles, to bound the re-parsing.
+        """
         pending = self._buffer[self._position :]
         more = self._text.read(max(_CHUNK_CHARS, min(len(pending), self._max_chars - len(pending))))
-        self._buffer, self._position = pending + more, 0
+        self._buffer = pending + more
+        self._position = 0
         return bool(more)
 
     def _move_to(self, position: int) -> None:
@@ -39,7 +47,7 @@ class _JsonValues:
         self._position = position
 
     def peek(self) -> str:
-        """Returns the next character that is not white space, or nothing at the end."""
+        """Return the next character that is not white space, or nothing at the end."""
         while not (found := _NOT_SPACE.search(self._buffer, self._position)):
             self._move_to(len(self._buffer))
             if not self._read_more():
@@ -48,8 +56,10 @@ class _JsonValues:
         return found[0]
 
     def take(self, character: str) -> bool:
+        """Consume `character` if it comes next, and return whether it did."""
         is_next = self.peek() == character
-        self._position += is_next
+        if is_next:
+            self._position += 1
         return is_next
 
     def value(self) -> object:
@@ -59,7 +69,8 @@ class _JsonValues:
                 value, end = self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
                 line = self.line + self._buffer.count("\n", self._position, error.pos)
-                is_cut_short = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                is_near_end = len(self._buffer) - error.pos < 16
+                is_cut_short = error.msg.startswith("Unterminated") or is_near_end
                 if is_cut_short and len(self._buffer) - self._position > self._max_chars:
                     raise ValueError(f"a record is longer than the limit of {self._max_chars >> 20} MiB") from None
                 if not (is_cut_short and self._read_more()):
@@ -91,7 +102,8 @@ class RecordReader:
                     while line and not line.endswith(b"\n"):
                         line = stream.readline(self.max_bytes)
                     raise ValueError(self._too_long)
-                if not (content := line.decode("utf-8-sig").strip()):
+                content = line.decode("utf-8-sig").strip()
+                if not content:
                     continue
                 record = json.loads(content)
             except UnicodeDecodeError:
@@ -104,7 +116,7 @@ class RecordReader:
                 yield f"line {number}", record
 
     def _json_values(self, stream: IO[bytes]) -> Records:
-        """Yields each item of an array, or each object. No record can be found after a syntax error."""
+        """Yield each item of an array, or each object. A syntax error ends the file."""
         values = _JsonValues(io.TextIOWrapper(stream, encoding="utf-8-sig"), self.max_bytes)
         try:
             while values.peek():
@@ -116,20 +128,27 @@ class RecordReader:
                     if number and not values.take(","):
                         raise ValueError("it is not JSON (a comma or the array's end is missing)")
                     values.peek()
-                    line, item, number = values.line, values.value(), number + 1
-                    yield f"line {line}, item {number}", {self.fields[0]: item} if isinstance(item, str) else item
+                    line = values.line
+                    item = values.value()
+                    number += 1
+                    if isinstance(item, str):
+                        item = {self.fields[0]: item}
+                    yield f"line {line}, item {number}", item
         except UnicodeDecodeError:
             raise
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.file}, line {values.line}: {error}") from None
 
     def table(self, stream: IO[bytes], usual_delimiter: str) -> Records:
-        """Yields the rows of a CSV or TSV file. Its delimiter is the one by which the header has our column."""
+        """Yield the rows of a CSV or TSV file, split by the delimiter that reveals a wanted column."""
         text = io.TextIOWrapper(stream, encoding="utf-8-sig")
 
         def lines() -> Iterator[str]:
             for number, line in enumerate(iter(lambda: text.readline(self.max_bytes + 1), ""), 1):
-                require(len(line) <= self.max_bytes, f"{self.file}, line {number}: {self._too_long}")
+                require(
+                    len(line) <= self.max_bytes,
+                    f"{self.file}, line {number}: {self._too_long}",
+                )
                 yield line
 
         csv.field_size_limit(self.max_bytes)
@@ -139,11 +158,19 @@ class RecordReader:
         if not header:
             return
         delimiter, columns = self._find_columns(header, usual_delimiter)
-        is_padded = f"{delimiter} " in header  # Otherwise a space after the delimiter belongs to the text.
-        rows = csv.reader(chain([header], rest), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+
+        # Unless the header is padded, a space after the delimiter belongs to the text.
+        is_padded = f"{delimiter} " in header
+        rows = csv.reader(
+            chain([header], rest),
+            delimiter=delimiter,
+            skipinitialspace=is_padded,
+            strict=True,
+        )
         line = blank_lines + 1
         try:
-            width, line = len(next(rows)), line + 1
+            width = len(next(rows))
+            line += 1
             for row in rows:
                 is_blank = not "".join(row).strip()
                 if len(row) == width and not is_blank:
@@ -156,15 +183,23 @@ class RecordReader:
             raise UserError(f"{self.file}, line {line}: the row cannot be read ({error}); {hint}") from None
 
     def _find_columns(self, header: str, usual_delimiter: str) -> tuple[str, dict[str, int]]:
-        """Returns the delimiter, and each field's column. Letter case counts only where two columns differ by it."""
-        headers = {mark: [n.strip() for n in next(csv.reader([header], delimiter=mark))] for mark in ",;\t|"}
+        """Return the delimiter, and each field's column. Letter case counts only to break a tie."""
+        headers = {}
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([header], delimiter=delimiter))
+            headers[delimiter] = [cell.strip() for cell in cells]
+
         for delimiter in (usual_delimiter, *headers):
-            names, columns = headers[delimiter], dict[str, int]()
+            names = headers[delimiter]
+            lowered = [name.lower() for name in names]
+            columns = {}
             for field in self.fields:
                 found = [number for number, name in enumerate(names) if name == field]
-                found = found or [number for number, name in enumerate(names) if name.lower() == field.lower()]
+                if not found:
+                    found = [number for number, name in enumerate(lowered) if name == field.lower()]
                 require(len(found) <= 1, f"{self.file} has {len(found)} columns named {field!r}")
-                columns |= {field: found[0]} if found else {}
+                if found:
+                    columns[field] = found[0]
             if columns:
                 return delimiter, columns
         raise self._no_column(max(headers.values(), key=len))
@@ -176,7 +211,7 @@ class RecordReader:
         return UserError(f"{self.file} has no column {wanted}, only {', '.join(names):.200}")
 
     def columnar(self, raw: IO[bytes], kind: str) -> Records:
-        """Yields the rows of a file of the kind "parquet" or "arrow"."""
+        """Yield the rows of a file of the kind "parquet" or "arrow"."""
         import pyarrow.ipc
         import pyarrow.parquet
 
@@ -190,15 +225,19 @@ class RecordReader:
                 batches = table.iter_batches(256, columns=present, use_threads=False)
             elif is_arrow_file:
                 table = pyarrow.ipc.open_file(raw)
-                schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
+                schema = table.schema
+                batches = map(table.get_batch, range(table.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(raw)
                 schema = batches.schema
-            if not (present := [field for field in self.fields if field in schema.names]):
+
+            present = [field for field in self.fields if field in schema.names]
+            if not present:
                 raise self._no_column(schema.names)
             rows = (row for batch in batches for row in batch.select(present).to_pylist())
             types = {field: schema.field(field).type for field in present}
             for number, row in enumerate(rows, 1):
-                yield f"row {number}", {field: as_written(row[field], types[field]) for field in present}
+                record = {field: as_written(row[field], types[field]) for field in present}
+                yield f"row {number}", record
         except pyarrow.ArrowException as error:
             raise UserError(f"{self.file} is not a readable {kind.capitalize()} file: {error}") from None

@@ -1,4 +1,4 @@
-"""Stops at bad input or, with --skip-bad-records, counts it; and counts the conversations that have no answer."""
+"""Counts the input that is left out: bad records and files, and conversations with no answer."""
 
 from collections import Counter
 
@@ -30,7 +30,10 @@ class Skipped:
         self._count("skipped_records", f"skipped {message}")
 
     def file(self, message: str) -> None:
-        require(self._skip_bad_records, f"{message}. To go on without it, pass --exclude NAME or --skip-bad-records")
+        require(
+            self._skip_bad_records,
+            f"{message}. To go on without it, pass --exclude NAME or --skip-bad-records",
+        )
         self._count("skipped_files", f"skipped a file: {message}")
 
     def unanswered(self, place: str) -> None:

@@ -42,7 +42,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a file that was cut short for a whole one."""
+    """A zstd reader that raises on a truncated file, which zstandard's own accepts as whole."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._chunks = self._decompress(file)
@@ -50,11 +50,16 @@ class _Zstd(io.RawIOBase):
 
     @staticmethod
     def _decompress(file: IO[bytes]) -> Iterator[bytes]:
-        frame, data = None, b""
-        while data := data or file.read(4096):
-            frame = frame or zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-            yield frame.decompress(data)
-            frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
+        frame = None
+        while data := file.read(4096):
+            while data:
+                if frame is None:
+                    frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+                yield frame.decompress(data)
+                data = b""
+                if frame.eof:  # The next frame begins in what this one left.
+                    data = frame.unused_data
+                    frame = None
         if frame:
             raise EOFError("the compressed data ends early")
 
@@ -64,7 +69,8 @@ class _Zstd(io.RawIOBase):
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
 
@@ -77,13 +83,13 @@ _OPENERS: dict[str, Callable[..., Any]] = {
 
 
 def suffix_of(file: Location) -> str:
-    """Returns the suffix in lower case, without that of a compression: "jsonl" for A.JSONL.GZ."""
+    """Return the suffix in lower case, without that of a compression: "jsonl" for A.JSONL.GZ."""
     stem, _, suffix = file.name.lower().rpartition(".")
     return stem.rpartition(".")[2] if suffix in _OPENERS else suffix
 
 
 def decompressed(file: Location, raw: IO[bytes]) -> IO[bytes]:
-    """Returns the file's content from its start."""
+    """Return the file's content from its start."""
     raw.seek(0)
     opener = _OPENERS.get(file.name.lower().rpartition(".")[2])
     return opener(raw) if opener else raw
@@ -92,11 +98,14 @@ def decompressed(file: Location, raw: IO[bytes]) -> IO[bytes]:
 def require_downloaded(file: Location, raw: IO[bytes]) -> None:
     raw.seek(0)
     is_pointer = raw.read(len(_LFS_POINTER)) == _LFS_POINTER
-    require(not is_pointer, f"{file} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
+    require(
+        not is_pointer,
+        f"{file} is a Git LFS pointer, not the data; fetch it with `git lfs pull`",
+    )
     raw.seek(0)
 
 
 def require_text(file: Location, head: bytes) -> None:
-    """Refuses a file whose first bytes show that it is something else."""
+    """Refuse a file whose first bytes show that it is something else."""
     for signature, what in _SIGNATURES.items():
         require(not re.match(signature, head, re.DOTALL), f"{file} is {what}")
