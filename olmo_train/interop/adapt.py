@@ -17,13 +17,15 @@ from olmo_train.data.tokenizer import Tokenizer
 _READ_VALUES = 1 << 22
 _NEW_IN_A_MIXTURE = re.compile(r"\.mlp\.(experts|router|shared|balance_bias)\b")
 # Not 0, which would send all tokens to one expert.
-_QUIET_ROUTER = 2**-10
+_ROUTER_SCALE = 2**-10
 
 
 def adapted(weights: Weights, config: RunConfig) -> Weights:
-    """Return `weights` after each conversion that `config` asks for. The caller refuses what still differs."""
-    old, new = weights.model, config.model
-    if config.load_resize_vocab and (old.vocab_size, old.n_logits) != (new.vocab_size, new.n_logits):
+    """Apply each conversion that `config` asks for. The caller refuses what still differs."""
+    old = weights.model
+    new = config.model
+    has_other_rows = (old.vocab_size, old.n_logits) != (new.vocab_size, new.n_logits)
+    if config.load_resize_vocab and has_other_rows:
         weights = ResizedVocabulary(weights, new)
     if new.moe and not old.moe:
         weights = Upcycled(weights, new)
@@ -38,29 +40,41 @@ class Converted(Weights):
     """Other weights, seen as `model`. A subclass's `fill` says how."""
 
     def __init__(self, source: Weights, model: ModelConfig) -> None:
-        self.source, self.model, self.name, self.seed = source, model, source.name, source.seed
-        self.optimizer, self.optimizer_description = source.optimizer, source.optimizer_description
+        self.source = source
+        self.model = model
+        self.name = source.name
+        self.seed = source.seed
+        self.optimizer = source.optimizer
+        self.optimizer_description = source.optimizer_description
 
     @property
     def optimizer_updates(self) -> int:  # type: ignore[override]
-        return self.source.optimizer_updates  # Not copied above, as it may have to open the optimizer's files.
+        # Not copied above, as it may have to open the optimizer's files.
+        return self.source.optimizer_updates
 
     def tokenizer(self) -> Tokenizer | None:
         return self.source.tokenizer()
 
 
 class ResizedVocabulary(Converted):
-    """The embedding and the head with other rows. A new row is the mean of the old tokens', and has no moments.
+    """The embedding and the head with other rows.
 
-    A new token's logit is then the mean of the old logits, so it is at most as likely as 1 / the old vocabulary.
+    A new row is the mean of the old tokens', and has no moments.
+
+    A new token's logit is then the mean of the old logits, so it is at most as likely as 1 / the
+    old vocabulary.
     """
 
     def __init__(self, source: Weights, wanted: ModelConfig) -> None:
         old = source.model
-        super().__init__(source, replace(old, vocab_size=wanted.vocab_size, embedding_size=wanted.embedding_size))
+        resized = replace(old, vocab_size=wanted.vocab_size, embedding_size=wanted.embedding_size)
+        super().__init__(source, resized)
         self._mean_row = cache(self._read_mean_row)
-        # A row that was padding has learned never to be predicted, so a token that takes it over starts anew too.
-        self._new_rows = [range(old.vocab_size, wanted.vocab_size), range(old.n_logits, wanted.n_logits)]
+        # A padding row has learned never to be predicted, so a token that takes it starts anew too.
+        self._new_rows = [
+            range(old.vocab_size, wanted.vocab_size),
+            range(old.n_logits, wanted.n_logits),
+        ]
 
     def fill(self, kind: str, targets: dict[str, Piece]) -> None:
         n_stored = self.source.model.n_logits
@@ -78,7 +92,8 @@ class ResizedVocabulary(Converted):
     def _read_mean_row(self, name: str) -> Tensor:
         """Return the mean of the old tokens' rows, summed in an order that no layout changes."""
         old = self.source.model
-        total, step = torch.zeros(old.d_model, dtype=torch.float64), _READ_VALUES // old.d_model
+        total = torch.zeros(old.d_model, dtype=torch.float64)
+        step = _READ_VALUES // old.d_model
         for first in range(0, old.vocab_size, step):
             rows = total.new_empty(min(step, old.vocab_size - first), old.d_model)
             self.source.fill("model", {name: Piece(rows, (first, 0), (old.n_logits, old.d_model))})
@@ -87,11 +102,13 @@ class ResizedVocabulary(Converted):
 
 
 class Upcycled(Converted):
-    """Each expert is a copy of its layer's MLP, moments included. Routers keep their new, random weights.
+    """Each expert is a copy of its layer's MLP, moments included.
 
-    The model computes what the dense one did if a token's scores sum to 1, which `renormalise` sees to. With one
-    expert a token, that would leave the router no gradient. There the router starts near zero, which makes every
-    score the same, and the experts' outputs are divided by that score.
+    Routers keep their new, random weights.
+
+    The model computes what the dense one did if a token's scores sum to 1, which `renormalise` sees
+    to. With one expert a token, that would leave the router no gradient. There the router starts
+    near zero, which makes every score the same, and the experts' outputs are divided by that score.
     """
 
     def __init__(self, source: Weights, wanted: ModelConfig) -> None:
@@ -100,8 +117,14 @@ class Upcycled(Converted):
         dense = source.model
         purpose = f"to copy the MLPs of {source.name} into experts"
         require(dense.mlp == "swiglu", f"{purpose}, they must be SwiGLUs, and not {dense.mlp}")
-        require(wanted.expert_width == dense.ff_width, f"{purpose}, model.moe.d_ff must be theirs, {dense.ff_width}")
-        require(moe.renormalises or moe.top_k == 1, f"{purpose} with the same loss, set model.moe.renormalise: true")
+        require(
+            wanted.expert_width == dense.ff_width,
+            f"{purpose}, model.moe.d_ff must be theirs, {dense.ff_width}",
+        )
+        require(
+            moe.renormalises or moe.top_k == 1,
+            f"{purpose} with the same loss, set model.moe.renormalise: true",
+        )
         super().__init__(source, replace(dense, moe=replace(moe, d_ff=dense.ff_width)))
 
         self._n_experts = moe.n_experts
@@ -128,7 +151,8 @@ class Upcycled(Converted):
         filled: dict[object, Tensor] = {}
         for expert in range(self._n_experts):
             part = stack.within_rows(expert * rows, rows)
-            if (box := (part.offsets, part.local.shape)) in filled:
+            box = (part.offsets, part.local.shape)
+            if box in filled:
                 part.local.copy_(filled[box])
             elif part.local.numel():
                 self.source.fill(kind, {dense_name: part})
@@ -136,12 +160,13 @@ class Upcycled(Converted):
 
 
 def _scale_for_even_scores(name: str, tensor: Tensor, score: float) -> None:
-    """Make a router's scores all about `score`, and the experts' outputs larger to make up for it."""
+    """Make a router's scores all about `score`, and scale up the experts' outputs to match."""
     if name.endswith(".router.weight"):
-        tensor.mul_(_QUIET_ROUTER)
+        tensor.mul_(_ROUTER_SCALE)
     elif name.endswith(".experts.down"):
         tensor.div_(score)
-    elif name.endswith((".experts.down.exp_avg", ".experts.down.momentum")):  # Its gradient shrinks as it grows.
+    elif name.endswith((".experts.down.exp_avg", ".experts.down.momentum")):
+        # The weight's gradient shrinks by the factor by which the weight grows.
         tensor.mul_(score)
     elif name.endswith(".experts.down.exp_avg_sq"):
         tensor.mul_(score**2)

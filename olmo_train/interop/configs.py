@@ -20,7 +20,7 @@ from olmo_train.interop.olmo_core.config import run as olmo_core
 
 
 def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Return a config file as native keys, with its bases, overrides and interpolations applied, not yet checked."""
+    """Return a config file as unchecked native keys, after its bases, overrides and interpolations."""
     file = find_config(os.fspath(path))
     written = read_tree(file)
     register_resolvers(olmo.RESOLVERS)
@@ -36,7 +36,7 @@ def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 class RunConfig(run.RunConfig):
-    """A run's config, with the ways to load one. The code that only reads a config needs no more than the base."""
+    """A run's config, with the ways to load one. Code that only reads one needs just the base."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Self:
@@ -56,13 +56,16 @@ class RunConfig(run.RunConfig):
 
         if model_comes_from_load_path(tree) and not offline:
             stored = _stored_model(tree)
-            tree = _with_extra_of(stored, tree) | {"model": _changed_model(stored, tree.get("model") or {})}
+            model = _changed_model(stored, tree.get("model") or {})
+            tree = _with_extra_of(stored, tree) | {"model": model}
         config: Self = convert(cls, with_points_in_tokens(tree))
         config.load_plugins()
 
         has_own_model = not model_comes_from_load_path(given)
-        if config.load_path and has_own_model and (config.plugins or config.uses_plugins) and not offline:
-            with suppress(UserError):  # If the run needs `load_path`, its start says what is wrong with that.
+        has_plugins = config.plugins or config.uses_plugins
+        if config.load_path and has_own_model and has_plugins and not offline:
+            # If the run needs `load_path`, its start says what is wrong with that.
+            with suppress(UserError):
                 tree = _with_extra_of(_stored_model(tree), tree)
             config = convert(cls, with_points_in_tokens(tree))
 
@@ -78,27 +81,32 @@ def _stored_model(tree: dict[str, Any]) -> ModelConfig:
 
 
 def _with_extra_of(stored: ModelConfig, tree: dict[str, Any]) -> dict[str, Any]:
-    """Return the config with the stored model's `extra` under its own, except for values that were not saved."""
+    """Merge the stored model's `extra` under the config's own, less the values that were not saved."""
 
     def known(values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: known(value) if isinstance(value, dict) else value
-            for key, value in values.items()
-            if isinstance(value, dict) or not references_in(value)
-        }
+        kept = {}
+        for key, value in values.items():
+            if isinstance(value, dict):
+                kept[key] = known(value)
+            elif not references_in(value):
+                kept[key] = value
+        return kept
 
     return tree | {"extra": merge(known(stored.extra), tree.get("extra") or {})}
 
 
 def _changed_model(stored: ModelConfig, changes: dict[str, Any]) -> dict[str, Any]:
-    """Return the stored model with the config's keys. Padding that the vocabulary outgrows keeps its alignment."""
+    """Return the stored model with the config's keys on top."""
     model = asdict(stored)
     vocab_size = convert(int, changes.get("vocab_size", stored.vocab_size), "model.vocab_size")
     if stored.embedding_size and vocab_size > stored.embedding_size:
-        model["embedding_size"] = vocab_size + -vocab_size % math.gcd(stored.embedding_size, 128)
+        # The vocabulary has outgrown the padded size, so pad it again with the same alignment.
+        alignment = math.gcd(stored.embedding_size, 128)
+        model["embedding_size"] = vocab_size + -vocab_size % alignment
     return merge(model, changes)
 
 
 def model_comes_from_load_path(tree: dict[str, Any]) -> bool:
     model = tree.get("model") or {}
-    return isinstance(tree.get("load_path"), str) and isinstance(model, dict) and "d_model" not in model
+    has_load_path = isinstance(tree.get("load_path"), str)
+    return has_load_path and isinstance(model, dict) and "d_model" not in model

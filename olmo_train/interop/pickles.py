@@ -11,7 +11,15 @@ from typing import Any
 
 from olmo_train.base.errors import UserError
 
-_EXPECTED_PACKAGES = ("pathlib", "numpy", "torch", "collections", "_codecs", "datetime", "olmo_core")
+_EXPECTED_PACKAGES = (
+    "pathlib",
+    "numpy",
+    "torch",
+    "collections",
+    "_codecs",
+    "datetime",
+    "olmo_core",
+)
 
 
 class Inert(dict):  # type: ignore[type-arg]
@@ -46,12 +54,13 @@ def unpickle(data: bytes) -> Any:
 def read_plain(file: Path | io.BytesIO) -> dict[str, Any]:
     """Return what `torch.save` wrote, without its tensors."""
     with zipfile.ZipFile(file) as archive:
-        return unpickle(archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl"))))
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return unpickle(archive.read(name))
 
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Turn any failure into one line that names `what`: unpickling foreign bytes can raise anything."""
+    """Turn any failure into an error that names `what`. Unpickling can raise anything."""
     try:
         yield
     except Exception as error:

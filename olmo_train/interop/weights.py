@@ -12,7 +12,11 @@ from olmo_train.checkpoint.state import Weights
 from olmo_train.config.model import ModelConfig
 from olmo_train.interop.hf.weights import HfWeights
 from olmo_train.interop.olmo.checkpoint import UNSHARDED, OlmoCheckpoint
-from olmo_train.interop.olmo_core.checkpoint import OlmoCoreCheckpoint, is_olmo_core_step, newest_olmo_core_step
+from olmo_train.interop.olmo_core.checkpoint import (
+    OlmoCoreCheckpoint,
+    is_olmo_core_step,
+    newest_olmo_core_step,
+)
 from olmo_train.job.world import Hosts
 from olmo_train.storage import DeniedError, Location, locate
 from olmo_train.storage.hub import is_hub_id
@@ -21,7 +25,7 @@ T = TypeVar("T")
 
 
 def _find(path: str) -> list[Location] | Callable[[], Weights]:
-    """Our own checkpoints, newest first, or else how to open a foreign one."""
+    """Return our own checkpoints, newest first, or else a function that opens a foreign one."""
     if path.rstrip("/").endswith("-unsharded"):
         return partial(OlmoCheckpoint, path)
     if is_hub_id(path) and "/" in path:
@@ -29,32 +33,53 @@ def _find(path: str) -> list[Location] | Callable[[], Weights]:
     folder = locate(path)
     if (folder / MANIFEST).exists():
         return [folder]
-    # A run's checkpoints come before a model that was exported into its folder, which would be older.
+
     try:
-        names, unlisted = folder.children(), None
+        names = folder.children()
+        listing_error = None
     except DeniedError as error:
-        names, unlisted = {}, error
-    if names and (ours := candidates(folder)):
+        names = {}
+        listing_error = error
+
+    # A run's checkpoints come before a model exported into its folder, which would be older.
+    ours = candidates(folder) if names else []
+    if ours:
         return ours
-    if theirs := [(int(match[1]), match[0]) for match in map(UNSHARDED.fullmatch, names) if match]:
-        return partial(OlmoCheckpoint, (folder / max(theirs)[1]).url)
-    if step := folder if is_olmo_core_step(folder) else names and newest_olmo_core_step(folder):
-        return partial(OlmoCoreCheckpoint, step)
+
+    unsharded = [(int(match[1]), match[0]) for match in map(UNSHARDED.fullmatch, names) if match]
+    if unsharded:
+        _, newest_name = max(unsharded)
+        return partial(OlmoCheckpoint, (folder / newest_name).url)
+
+    if is_olmo_core_step(folder):
+        return partial(OlmoCoreCheckpoint, folder)
+    newest_step = newest_olmo_core_step(folder) if names else None
+    if newest_step:
+        return partial(OlmoCoreCheckpoint, newest_step)
+
     if (folder / "config.json").exists():
         return partial(HfWeights, path)
     if any((folder / name).exists() for name in ("model.pt", "model.safetensors")):
         return partial(OlmoCheckpoint, path)
-    if unlisted:
-        raise unlisted
-    raise UserError(f"{folder} holds no complete checkpoint" if names else f"{folder} does not exist, or is empty")
+
+    if listing_error:
+        raise listing_error
+    if names:
+        raise UserError(f"{folder} holds no complete checkpoint")
+    raise UserError(f"{folder} does not exist, or is empty")
 
 
 def open_checkpoint(folder: Location, hosts: Hosts) -> Checkpoint:
     return Checkpoint(folder, hosts.on_first(lambda: read_manifest(folder)))
 
 
-def use_weights(path: str, use: Callable[[Weights], T], hosts: Hosts | None = None, quiet: bool = False) -> T:
-    """Calls `use` on what `path` names. In a run folder, damage sends it on to the next older checkpoint."""
+def use_weights(
+    path: str,
+    use: Callable[[Weights], T],
+    hosts: Hosts | None = None,
+    quiet: bool = False,
+) -> T:
+    """Call `use` on the weights that `path` names. In a run folder, skip damaged checkpoints."""
     ranks = hosts or Hosts()
     found = ranks.on_first(lambda: _find(path))
     if callable(found):
@@ -67,8 +92,9 @@ def use_weights(path: str, use: Callable[[Weights], T], hosts: Hosts | None = No
 
 
 def stored_model(load_path: str, save_folder: object) -> ModelConfig:
-    """The model section of a config that leaves it to `load_path`, which a resumed run no longer needs."""
+    """Return the model of the run's newest checkpoint, or else that of `load_path`."""
     resumed = newest_manifest(locate(save_folder)) if isinstance(save_folder, str) else None
     if resumed:
         return resumed.model
-    return use_weights(load_path, lambda weights: weights.model, quiet=True)  # The run warns when it loads them.
+    # Quiet, because the run warns when it loads the weights.
+    return use_weights(load_path, lambda weights: weights.model, quiet=True)

@@ -8,7 +8,7 @@ from olmo_train.config.model import ModelConfig
 from olmo_train.config.schema import convert
 from olmo_train.interop.hf.config_keys import SAME, require_supported, unknown_keys
 from olmo_train.interop.hf.families import COMMON_DEFAULTS, FAMILIES, Family, family_of, window_of
-from olmo_train.interop.hf.rope import reach, rope_from_hf, rope_to_hf
+from olmo_train.interop.hf.rope import rope_from_hf, rope_to_hf, scaled_context
 
 
 def _layer_types(slides: list[bool]) -> list[str]:
@@ -20,7 +20,8 @@ def _windows_to_hf(model: ModelConfig, family: Family) -> dict[str, Any]:
     if family.windows != "no layer":
         config["sliding_window"] = window_of(model)
     if family.windows == "any layers":
-        config["layer_types"] = _layer_types([model.slides(layer) for layer in range(model.n_layers)])
+        slides = [model.slides(layer) for layer in range(model.n_layers)]
+        config["layer_types"] = _layer_types(slides)
     if "use_sliding_window" in family.defaults:
         config["use_sliding_window"] = bool(window_of(model))
     return config
@@ -38,16 +39,25 @@ def _experts_to_hf(model: ModelConfig, family: Family) -> dict[str, Any]:
         config["norm_topk_prob"] = moe.renormalises
     if "mlp_only_layers" in family.defaults:
         config["mlp_only_layers"] = list(range(moe.dense_layers))
-    width_key = "moe_intermediate_size" if "moe_intermediate_size" in family.defaults else "intermediate_size"
-    return config | {width_key: model.expert_width}
+    if "moe_intermediate_size" in family.defaults:
+        return config | {"moe_intermediate_size": model.expert_width}
+    return config | {"intermediate_size": model.expert_width}
 
 
-def to_hf(model: ModelConfig, eos_id: int | None, dtype: str, model_type: str | None = None) -> dict[str, Any]:
+def to_hf(
+    model: ModelConfig,
+    eos_id: int | None,
+    dtype: str,
+    model_type: str | None = None,
+) -> dict[str, Any]:
     """Return config.json, for the first family that fits unless `model_type` names another."""
     name = model_type or family_of(model)
     family = FAMILIES[name]
 
-    config: dict[str, Any] = {"architectures": [f"{family.class_name}ForCausalLM"], "model_type": name}
+    config: dict[str, Any] = {
+        "architectures": [f"{family.class_name}ForCausalLM"],
+        "model_type": name,
+    }
     config |= {theirs: getattr(model, ours) for ours, theirs in SAME.items()}
     config |= {
         "num_key_value_heads": model.kv_heads,
@@ -68,11 +78,13 @@ def to_hf(model: ModelConfig, eos_id: int | None, dtype: str, model_type: str | 
         config["clip_qkv"] = model.clip_qkv and float(model.clip_qkv)
     if "rms_norm_eps" in family.defaults:
         config["rms_norm_eps"] = model.norm_eps
-    return config | _windows_to_hf(model, family) | _experts_to_hf(model, family) | rope_to_hf(model.rope, name)
+    config |= _windows_to_hf(model, family)
+    config |= _experts_to_hf(model, family)
+    return config | rope_to_hf(model.rope, name)
 
 
 def require_exportable(model: ModelConfig) -> None:
-    """Refuse a model whose config.json would read back as another, as with a key that the families' table lacks."""
+    """Refuse a model whose config.json would read back as a different model."""
     back = from_hf(to_hf(model, None, "float32"), "the export").architecture()
     lost = [f"model.{key}" for key, value in model.architecture().items() if back.get(key) != value]
     lost = [key for key in lost if key != "model.rope.layout"]  # The weights are reordered for it.
@@ -80,7 +92,7 @@ def require_exportable(model: ModelConfig) -> None:
 
 
 def from_hf(config: dict[str, Any], origin: str, notes: list[str] | None = None) -> ModelConfig:
-    """Return the model that transformers builds from `config`. What the user should know is added to `notes`."""
+    """Return the model that transformers builds from `config`, and add any warnings to `notes`."""
     try:
         return _from_hf(config, [] if notes is None else notes)
     except UserError as error:
@@ -88,7 +100,7 @@ def from_hf(config: dict[str, Any], origin: str, notes: list[str] | None = None)
 
 
 def _experts_from_hf(own: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """`own` is the part of `config` that its family reads."""
+    """Return our `moe` section. `own` is the part of `config` that its family reads."""
     dense = sorted(convert(list[int], own.get("mlp_only_layers") or [], "mlp_only_layers"))
     is_first = dense == list(range(len(dense)))
     require(is_first, f"mlp_only_layers: {dense} is not supported; dense layers must come first")
@@ -106,13 +118,19 @@ def _experts_from_hf(own: dict[str, Any], config: dict[str, Any]) -> dict[str, A
     }
 
 
-def _sliding_layers(own: dict[str, Any], layer_types: Any, family: Family, n_layers: int) -> list[bool]:
+def _sliding_layers(
+    own: dict[str, Any],
+    layer_types: Any,
+    family: Family,
+    n_layers: int,
+) -> list[bool]:
     """Return whether each layer has a sliding window."""
     has_window = bool(own.get("sliding_window") and own.get("use_sliding_window", True))
     if not has_window or family.windows == "all layers":
         slides = [has_window] * n_layers
     elif layer_types:
-        slides = [kind == "sliding_attention" for kind in convert(list[str], layer_types, "layer_types")]
+        kinds = convert(list[str], layer_types, "layer_types")
+        slides = [kind == "sliding_attention" for kind in kinds]
     elif "max_window_layers" in own:
         first = convert(int, own["max_window_layers"], "max_window_layers")
         slides = [layer >= first for layer in range(n_layers)]
@@ -120,7 +138,10 @@ def _sliding_layers(own: dict[str, Any], layer_types: Any, family: Family, n_lay
         slides = [layer % 4 < 3 for layer in range(n_layers)]
 
     agrees = not layer_types or (layer_types == _layer_types(slides) and len(slides) == n_layers)
-    require(agrees, f"layer_types: {layer_types} is not supported with this model's layers and sliding_window")
+    require(
+        agrees,
+        f"layer_types: {layer_types} is not supported with this model's layers and sliding_window",
+    )
     return slides
 
 
@@ -139,7 +160,10 @@ def _with_windows(model: ModelConfig, slides: list[bool], window: Any) -> ModelC
 
 def _from_hf(given: dict[str, Any], notes: list[str]) -> ModelConfig:
     name = str(given.get("model_type"))
-    require(name in FAMILIES, f"model_type {name} is not supported; it must be one of {', '.join(FAMILIES)}")
+    require(
+        name in FAMILIES,
+        f"model_type {name} is not supported; it must be one of {', '.join(FAMILIES)}",
+    )
     require_supported(given, name)
     family = FAMILIES[name]
     if unknown := unknown_keys(given, name):
@@ -154,9 +178,11 @@ def _from_hf(given: dict[str, Any], notes: list[str]) -> ModelConfig:
     tree |= {key: value for key, value in family.fixed.items() if not key.startswith("moe.")}
     if family.experts:
         tree["moe"] = _experts_from_hf(own, config)
+
     heads = config.get("num_attention_heads")
     head_dim = config.get("head_dim")
-    if isinstance(heads, int) and isinstance(head_dim, int) and heads * head_dim != config.get("hidden_size"):
+    d_model = config.get("hidden_size")
+    if isinstance(heads, int) and isinstance(head_dim, int) and heads * head_dim != d_model:
         tree.setdefault("head_dim", head_dim)
 
     model: ModelConfig = convert(ModelConfig, tree, "model")
@@ -167,4 +193,4 @@ def _from_hf(given: dict[str, Any], notes: list[str]) -> ModelConfig:
     model = replace(model, rope=rope_from_hf(config, family, any(slides), notes))
     if given.get("rope_theta") not in (None, model.rope.theta):
         notes.append(f"config.json gives two values of rope_theta; {model.rope.theta:g} is used, as in transformers 5")
-    return replace(model, max_seq_len=reach(model))
+    return replace(model, max_seq_len=scaled_context(model))

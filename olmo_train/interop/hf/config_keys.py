@@ -1,4 +1,4 @@
-"""Accounts for each key of a config.json: it is read, it has no effect, it is refused, or it is reported."""
+"""Accounts for each key of a config.json: it is read, has no effect, is refused or is reported."""
 
 import re
 from typing import Any
@@ -20,11 +20,18 @@ SAME = {
 }
 _READ_BY_ALL = {
     *SAME.values(),
-    *("model_type", "head_dim", "layer_types", "transformers_weights"),
-    *("rope_parameters", "rope_scaling", "rope_theta", "original_max_position_embeddings"),
+    "model_type",
+    "head_dim",
+    "layer_types",
+    "transformers_weights",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "original_max_position_embeddings",
 }
 
-# Keys that change what transformers computes, with the values that we compute too. Null is always one of them.
+# Keys that change what transformers computes, with the values that we compute too. Null is always
+# one of them.
 _SUPPORTED: dict[str, list[Any]] = {
     "hidden_act": ["silu", "swish"],
     "attention_bias": [False],
@@ -45,18 +52,58 @@ _SUPPORTED_IN: dict[str, dict[str, list[Any]]] = {
 
 # Bookkeeping, and settings for initialising, running or sampling from a model.
 _NO_EFFECT = {
-    *("architectures", "transformers_version", "dtype", "torch_dtype", "name_or_path", "tokenizer_class"),
-    *("initializer_range", "use_cache", "return_dict", "gradient_checkpointing", "pretraining_tp"),
-    *("attn_implementation", "experts_implementation", "chunk_size_feed_forward", "torchscript", "use_bfloat16"),
-    *("id2label", "label2id", "num_labels", "problem_type", "finetuning_task", "task_specific_params", "prefix"),
-    *("is_encoder_decoder", "is_decoder", "add_cross_attention", "tie_encoder_decoder", "tf_legacy_loss"),
-    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "max_length", "min_length", "early_stopping"),
-    *("num_beams", "num_beam_groups", "num_return_sequences", "return_dict_in_generate", "remove_invalid_values"),
-    *("is_llama_config", "transformers.js_config"),
+    "architectures",
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+    "name_or_path",
+    "tokenizer_class",
+    "initializer_range",
+    "use_cache",
+    "return_dict",
+    "gradient_checkpointing",
+    "pretraining_tp",
+    "attn_implementation",
+    "experts_implementation",
+    "chunk_size_feed_forward",
+    "torchscript",
+    "use_bfloat16",
+    "id2label",
+    "label2id",
+    "num_labels",
+    "problem_type",
+    "finetuning_task",
+    "task_specific_params",
+    "prefix",
+    "is_encoder_decoder",
+    "is_decoder",
+    "add_cross_attention",
+    "tie_encoder_decoder",
+    "tf_legacy_loss",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "typical_p",
+    "max_length",
+    "min_length",
+    "early_stopping",
+    "num_beams",
+    "num_beam_groups",
+    "num_return_sequences",
+    "return_dict_in_generate",
+    "remove_invalid_values",
+    "is_llama_config",
+    "transformers.js_config",
 }
 _NO_EFFECT_PATTERN = re.compile(r"(_|output_|unsloth_).*|.*(_token_id|_penalty|_ngram_size)")
-# Leftovers of other trainers, at the values with which they say what holds anyway.
-_AS_IT_IS = {"rope_interleaved": False, "use_mrope": False, "use_sliding_window": False, "pruned_heads": {}}
+# Keys left over from other trainers, each with the value at which it changes nothing.
+_HARMLESS_VALUES = {
+    "rope_interleaved": False,
+    "use_mrope": False,
+    "use_sliding_window": False,
+    "pruned_heads": {},
+}
 
 
 def require_supported(config: dict[str, Any], family: str) -> None:
@@ -65,16 +112,19 @@ def require_supported(config: dict[str, Any], family: str) -> None:
 
 
 def unknown_keys(config: dict[str, Any], family: str) -> list[str]:
-    """Return the keys that may have meant something to the model's maker, and that this family does not read."""
+    """Return the keys that this family does not read, but that may have been meant to matter."""
     known = {*_READ_BY_ALL, *_SUPPORTED, *_NO_EFFECT, *FAMILIES[family].defaults}
     if FAMILIES[family].experts:
         known.add("num_local_experts")
 
-    as_it_is = dict(_AS_IT_IS)
+    harmless = dict(_HARMLESS_VALUES)
     if FAMILIES[family].windows != "no layer":
-        as_it_is["use_sliding_window"] = bool(config.get("sliding_window"))
-    return [
-        key
-        for key, value in config.items()
-        if key not in known and not _NO_EFFECT_PATTERN.fullmatch(key) and value not in (None, as_it_is.get(key))
-    ]
+        harmless["use_sliding_window"] = bool(config.get("sliding_window"))
+
+    unknown = []
+    for key, value in config.items():
+        if key in known or _NO_EFFECT_PATTERN.fullmatch(key):
+            continue
+        if value not in (None, harmless.get(key)):
+            unknown.append(key)
+    return unknown

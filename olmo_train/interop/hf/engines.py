@@ -1,4 +1,4 @@
-"""What the engines that serve an export get wrong, and the equivalent forms that avoid it. See docs/export.md."""
+"""What serving engines get wrong in an export, and the forms that avoid it. See docs/export.md."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,7 +25,10 @@ class Export(NamedTuple):
 
     @property
     def renormalises(self) -> bool | None:
-        """None where it makes no difference, as the softmax over all experts sums to 1 anyway."""
+        """Whether scores are renormalised.
+
+        None if all experts are chosen, as they then sum to 1.
+        """
         moe = self.model.moe
         return moe.renormalises if moe and moe.top_k < moe.n_experts else None
 
@@ -41,11 +44,14 @@ class Export(NamedTuple):
     @property
     def has_own_yarn_factors(self) -> bool:
         scaling = self.model.rope.scaling
-        return bool(scaling and (scaling.beta_slow, scaling.beta_fast) != (1, 32)) or self.has_own_attention_factor
+        has_own_betas = bool(scaling and (scaling.beta_slow, scaling.beta_fast) != (1, 32))
+        return has_own_betas or self.has_own_attention_factor
 
     @property
     def is_mistokenised_as_qwen(self) -> bool:
-        return bool(self.tokenizer and not self.tokenizer.is_bytes and not splits_as_qwen(self.tokenizer))
+        if not self.tokenizer or self.tokenizer.is_bytes:
+            return False
+        return not splits_as_qwen(self.tokenizer)
 
 
 class Fault(NamedTuple):
@@ -60,7 +66,8 @@ class Fault(NamedTuple):
 
 
 _WRONG = "would compute this export wrongly:"
-_UNTRIED = "may compute this export wrongly:"  # Known for a related family, and not tried for this one.
+# Known for a related family, and not tried for this one.
+_UNTRIED = "may compute this export wrongly:"
 _OTHER_THAN_OLMO2 = tuple(name for name in FAMILIES if name not in _OLMO2)
 
 FAULTS = [
@@ -168,11 +175,12 @@ FAULTS = [
 
 
 def exported_family(model: ModelConfig, tokenizer: Tokenizer | None) -> str:
-    """Return the `model_type` to write: the first that fits, unless an equivalent one is read better."""
+    """Return the `model_type` to write: the first that fits, unless engines read another better."""
     require_exportable(model)
     family = family_of(model)
 
-    # AutoTokenizer gives every Qwen2 model Qwen's splitting. A Llama with `attention_bias` computes the same.
+    # AutoTokenizer gives every Qwen2 model Qwen's splitting. A Llama with `attention_bias` computes
+    # the same.
     fits_llama = not window_of(model) and model.d_model % model.n_heads == 0
     if family == "qwen2" and fits_llama and Export(model, tokenizer).is_mistokenised_as_qwen:
         return "llama"
@@ -180,7 +188,7 @@ def exported_family(model: ModelConfig, tokenizer: Tokenizer | None) -> str:
 
 
 def stores_tied_head(model: ModelConfig) -> bool:
-    """Return whether a tied head is stored too: llama.cpp never ties Olmo2's, nor SGLang that of a mixture."""
+    """Return whether to store a tied head too: llama.cpp never ties Olmo2's, nor SGLang an MoE's."""
     return model.tie_embeddings and (bool(model.moe) or family_of(model) in _OLMO2)
 
 

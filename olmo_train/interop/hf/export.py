@@ -12,11 +12,21 @@ from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.data.tokenizer_extras import GENERATION_FILE, SETTINGS_FILE
 from olmo_train.interop.hf.config import to_hf
-from olmo_train.interop.hf.engines import FP32_NOTE, engine_faults, exported_family, stores_tied_head
+from olmo_train.interop.hf.engines import (
+    FP32_NOTE,
+    engine_faults,
+    exported_family,
+    stores_tied_head,
+)
 from olmo_train.interop.hf.files import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from olmo_train.interop.hf.target import ExportTarget, Staging
 from olmo_train.interop.hf.tensors import HEAD, output_biases, parameter_shapes, their_tensors
-from olmo_train.interop.hf.tokenizer import generation_config, token_ids, tokenizer_config, tokenizer_json
+from olmo_train.interop.hf.tokenizer import (
+    generation_config,
+    token_ids,
+    tokenizer_config,
+    tokenizer_json,
+)
 
 
 def _shards(shapes: dict[str, tuple[int, ...]], max_values: int) -> dict[str, list[str]]:
@@ -33,10 +43,17 @@ def _shards(shapes: dict[str, tuple[int, ...]], max_values: int) -> dict[str, li
 
     if len(shards) == 1:
         return {SINGLE_FILE: shards[0]}
-    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": names for number, names in enumerate(shards, 1)}
+    total = len(shards)
+    numbered = enumerate(shards, 1)
+    return {f"model-{number:05d}-of-{total:05d}.safetensors": names for number, names in numbered}
 
 
-def _converted(weights: Weights, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
+def _converted(
+    weights: Weights,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> dict[str, Tensor]:
     if name == "head.weight" and weights.model.tie_embeddings:
         [copy] = their_tensors(weights, "embedding.weight", shape, dtype).values()
         return {HEAD: copy}
@@ -47,7 +64,13 @@ def _converted(weights: Weights, name: str, shape: tuple[int, ...], dtype: torch
     return tensors
 
 
-def _write_weights(weights: Weights, out: Staging, dtype: torch.dtype, shard_bytes: int, has_output_bias: bool) -> None:
+def _write_weights(
+    weights: Weights,
+    out: Staging,
+    dtype: torch.dtype,
+    shard_bytes: int,
+    has_output_bias: bool,
+) -> None:
     """Write one shard at a time, and an index if there are several."""
     model = weights.model
     shapes = parameter_shapes(model)
@@ -57,7 +80,7 @@ def _write_weights(weights: Weights, out: Staging, dtype: torch.dtype, shard_byt
     shapes |= dict.fromkeys(zeros, (model.d_model,))
 
     shards = _shards(shapes, shard_bytes // dtype.itemsize)
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for file, names in shards.items():
         tensors: dict[str, Tensor] = {}
         for name in names:
@@ -66,20 +89,25 @@ def _write_weights(weights: Weights, out: Staging, dtype: torch.dtype, shard_byt
             else:
                 tensors |= _converted(weights, name, shapes[name], dtype)
         out.write_tensors(file, tensors)
-        homes |= dict.fromkeys(tensors, file)
+        weight_map |= dict.fromkeys(tensors, file)
 
     if len(shards) > 1:
         size = sum(map(math.prod, shapes.values())) * dtype.itemsize
-        out.write_json(INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": homes})
+        out.write_json(INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
 def export(
-    weights: Weights, target: ExportTarget, dtype: torch.dtype, shard_bytes: int, tokenizer: Tokenizer | None
+    weights: Weights,
+    target: ExportTarget,
+    dtype: torch.dtype,
+    shard_bytes: int,
+    tokenizer: Tokenizer | None,
 ) -> None:
     """Write `weights` for transformers, and say which engines will not compute them rightly."""
     model = weights.model
     eos_id = tokenizer.eos_id if tokenizer else None
-    config = to_hf(model, eos_id, str(dtype).removeprefix("torch."), exported_family(model, tokenizer))
+    dtype_name = str(dtype).removeprefix("torch.")
+    config = to_hf(model, eos_id, dtype_name, exported_family(model, tokenizer))
     if tokenizer:
         config |= token_ids(tokenizer)
 

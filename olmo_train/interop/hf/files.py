@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model folder or hub repository, and which of them holds each tensor."""
+"""The files of a Hugging Face model folder or hub repository, and which holds each tensor."""
 
 import json
 from functools import cache
@@ -15,7 +15,8 @@ CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_config.json"
-# A bucket that may not be listed denies a missing file, and the hub's cache may not know whether one exists.
+# A bucket that may not be listed denies a missing file, and the hub's cache may not know whether
+# one exists.
 _ABSENT = (MissingError, DeniedError, NotCachedError)
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -44,23 +45,29 @@ class ModelFolder:
 
 
 class TensorFiles:
-    """The safetensors files that transformers would read. Remote shards are downloaded only when they are needed."""
+    """The safetensors files that transformers would read. Remote shards are fetched on demand."""
 
     def __init__(self, folder: ModelFolder, named_file: str | None, notes: list[str]) -> None:
-        """`named_file` is config.json's `transformers_weights`. What the user should know is added to `notes`."""
+        """Find the files, and add any warnings to `notes`.
+
+        `named_file` is `transformers_weights`.
+        """
         self._folder = folder
         self._open = cache(self._open_file)
-        self.homes: dict[str, str] = {}  # the file of each tensor
+        self.weight_map: dict[str, str] = {}  # the file of each tensor
 
         entry = named_file or self._usual_entry(notes)
-        require(entry.endswith((".safetensors", ".index.json")), f"{folder.name}: {entry} is not in safetensors")
+        require(
+            entry.endswith((".safetensors", ".index.json")),
+            f"{folder.name}: {entry} is not in safetensors",
+        )
         if entry.endswith(".safetensors"):
             self._add_tensors_of(entry)
         elif folder.is_local:  # transformers takes only the files' names from an index.
             for file in sorted(set(self._read_index(entry).values())):
                 self._add_tensors_of(file)
         else:
-            self.homes = self._read_index(entry)
+            self.weight_map = self._read_index(entry)
 
     def _usual_entry(self, notes: list[str]) -> str:
         if not self._folder.has(INDEX_FILE):
@@ -71,15 +78,18 @@ class TensorFiles:
         return SINGLE_FILE
 
     def _read_index(self, name: str) -> dict[str, str]:
-        homes = self._folder.json(name).get("weight_map")
-        if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+        weight_map = self._folder.json(name).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
             raise UserError(f"{self._folder.name}/{name} has no weight_map from tensors to files")
-        return homes
+        return weight_map
 
     def _add_tensors_of(self, file: str) -> None:
         for name in self._open(file).keys():  # noqa: SIM118 (It is no dict.)
-            require(name not in self.homes, f"{self._folder.name}: {name} is in {self.homes.get(name)} and in {file}")
-            self.homes[name] = file
+            require(
+                name not in self.weight_map,
+                f"{self._folder.name}: {name} is in {self.weight_map.get(name)} and in {file}",
+            )
+            self.weight_map[name] = file
 
     def _open_file(self, file: str) -> Any:
         try:
@@ -87,18 +97,28 @@ class TensorFiles:
         except SafetensorError as error:
             raise UserError(f"cannot read {self._folder.name}/{file}: {error}") from None
 
-        if listed := {name for name, home in self.homes.items() if home == file}:
+        listed = {name for name, listed_in in self.weight_map.items() if listed_in == file}
+        if listed:
             differing = sorted(listed.symmetric_difference(opened.keys()))
-            require(not differing, f"{self._folder.name}: its index and {file} disagree on {some_of(differing)}")
+            require(
+                not differing,
+                f"{self._folder.name}: its index and {file} disagree on {some_of(differing)}",
+            )
         return opened
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Any:
         """Return a stored tensor that is read only as it is sliced."""
-        tensor = self._open(self.homes[name]).get_slice(name)
+        tensor = self._open(self.weight_map[name]).get_slice(name)
         found = tuple(tensor.get_shape())
-        require(found == shape, f"{self._folder.name}: {name} has the shape {found}, and config.json implies {shape}")
+        require(
+            found == shape,
+            f"{self._folder.name}: {name} has the shape {found}, and config.json implies {shape}",
+        )
         dtype = tensor.get_dtype()
-        require(dtype in _FLOAT_TYPES, f"{self._folder.name}: {name} is quantised ({dtype}), which is not supported")
+        require(
+            dtype in _FLOAT_TYPES,
+            f"{self._folder.name}: {name} is quantised ({dtype}), which is not supported",
+        )
         return tensor
 
 

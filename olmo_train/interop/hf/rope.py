@@ -1,4 +1,4 @@
-"""RoPE's settings, to and from config.json. transformers 4 has `rope_scaling`, and 5 has `rope_parameters`."""
+"""RoPE in config.json: `rope_scaling` in transformers 4, and `rope_parameters` in 5."""
 
 import math
 from typing import Any
@@ -18,18 +18,19 @@ LINEAR_ONLY_IN_VERSION_4 = ("olmo", "olmo2")
 
 
 def has_own_attention_factor(scaling: RopeScaling) -> bool:
-    """Return whether YaRN's attention factor differs from the one that follows from its `factor`."""
+    """Return whether YaRN's attention factor differs from the one that its `factor` implies."""
     usual = 1 + 0.1 * math.log(max(scaling.factor or 1, 1))
     return not math.isclose(scaling.attention_factor or usual, usual, rel_tol=1e-6)
 
 
 def _scaling_to_hf(scaling: RopeScaling) -> dict[str, Any]:
     values = {_THEIR_KEY.get(key, key): getattr(scaling, key) for key in SCALING_KEYS[scaling.name]}
-    return {"rope_type": scaling.name} | {key: value for key, value in values.items() if value is not None}
+    given = {key: value for key, value in values.items() if value is not None}
+    return {"rope_type": scaling.name} | given
 
 
 def rope_to_hf(rope: RopeConfig, family: str) -> dict[str, Any]:
-    """Return the keys of both versions."""
+    """Return the RoPE keys of config.json, for transformers 4 and 5 at once."""
     plain = {"rope_type": "default", "rope_theta": float(rope.theta)}
     scaling = _scaling_to_hf(rope.scaling) if rope.scaling else None
     parameters: dict[str, Any] = plain | (scaling or {})
@@ -40,11 +41,15 @@ def rope_to_hf(rope: RopeConfig, family: str) -> dict[str, Any]:
         scaling = {"type": "linear", "factor": float(scaling["factor"])}
     elif scaling:
         scaling = parameters
-    return {"rope_parameters": parameters, "rope_theta": plain["rope_theta"], "rope_scaling": scaling}
+    return {
+        "rope_parameters": parameters,
+        "rope_theta": plain["rope_theta"],
+        "rope_scaling": scaling,
+    }
 
 
 def _settings(holder: dict[str, Any], key: str) -> dict[str, Any]:
-    """Return the RoPE settings under `key`, without nulls and with the type under its newer name."""
+    """Return the RoPE settings under `key`, without nulls and with `type` renamed `rope_type`."""
     given = holder.get(key) or {}
     require(isinstance(given, dict), f"{key} must be a JSON object, not {given!r}")
     settings = {name: value for name, value in given.items() if value is not None}
@@ -72,7 +77,7 @@ def _convert(settings: dict[str, Any], config: dict[str, Any]) -> RopeConfig:
 
 
 def _for_all_layers(config: dict[str, Any], notes: list[str]) -> RopeConfig:
-    """Read the settings as transformers 5 does, where `rope_scaling` replaces the whole of `rope_parameters`."""
+    """Read the settings as transformers 5 does: `rope_scaling` replaces all of `rope_parameters`."""
     parameters = _settings(config, "rope_parameters")
     scaling = _settings(config, "rope_scaling")
     # At the top level, this one overrides the same key among the settings.
@@ -91,7 +96,12 @@ def _for_all_layers(config: dict[str, Any], notes: list[str]) -> RopeConfig:
     return rope
 
 
-def _by_layer_type(config: dict[str, Any], family: Family, slides: bool, notes: list[str]) -> RopeConfig:
+def _by_layer_type(
+    config: dict[str, Any],
+    family: Family,
+    slides: bool,
+    notes: list[str],
+) -> RopeConfig:
     """Read the settings of a family whose scaling is for the layers with full attention."""
     parameters = _settings(config, "rope_parameters")
     if parameters.keys() & _LAYER_TYPES:
@@ -106,10 +116,11 @@ def _by_layer_type(config: dict[str, Any], family: Family, slides: bool, notes: 
         "the sliding layers must have the full layers' theta, and no RoPE scaling",
     )
 
-    # Later versions overlook three older spellings, so there the model is not the one that was saved.
+    # Later versions ignore three older spellings, and so build another model than was saved.
     usual = RopeConfig((COMMON_DEFAULTS | family.defaults)["rope_theta"])
     overlooked = None
-    if parameters and not parameters.keys() & _LAYER_TYPES and _convert(parameters, config) != usual:
+    is_flat = parameters and not parameters.keys() & _LAYER_TYPES
+    if is_flat and _convert(parameters, config) != usual:
         overlooked = "rope_parameters that are not nested by layer type"
     elif not parameters and slides and rope.theta != usual.theta:
         overlooked = "a top-level rope_theta in the sliding layers"
@@ -120,8 +131,13 @@ def _by_layer_type(config: dict[str, Any], family: Family, slides: bool, notes: 
     return rope
 
 
-def rope_from_hf(config: dict[str, Any], family: Family, slides: bool, notes: list[str]) -> RopeConfig:
-    """Return the RoPE of a config that has its defaults filled in. What the user should know is added to `notes`."""
+def rope_from_hf(
+    config: dict[str, Any],
+    family: Family,
+    slides: bool,
+    notes: list[str],
+) -> RopeConfig:
+    """Return the RoPE of a config whose defaults are filled in, and add any warnings to `notes`."""
     if family.rope_by_layer_type:
         return _by_layer_type(config, family, slides, notes)
     rope = _for_all_layers(config, notes)
@@ -129,8 +145,11 @@ def rope_from_hf(config: dict[str, Any], family: Family, slides: bool, notes: li
     return rope
 
 
-def reach(model: ModelConfig) -> int:
-    """Return the context that the model's scaling is for. Users add one and leave `max_position_embeddings` alone."""
+def scaled_context(model: ModelConfig) -> int:
+    """Return the context length that the model's RoPE scaling is for.
+
+    Users often add a scaling and leave `max_position_embeddings` as it was.
+    """
     scaling = model.rope.scaling
     if not (scaling and scaling.original_seq_len and scaling.factor):
         return model.context

@@ -1,4 +1,4 @@
-"""The folder that an export goes to: what it may replace there, and how a whole export takes the old one's place."""
+"""An export's folder: what may be replaced there, and how a new export replaces the old one."""
 
 import hashlib
 import json
@@ -27,7 +27,8 @@ FORMAT = "olmo_train.export"
 VERSION = 1
 _STAGING_PREFIX = ".unfinished-export-"
 _TEMPLATES_FOLDER = "additional_chat_templates"
-# What transformers and the engines take as part of a model. None of an earlier model's may stay beside a new one.
+# What transformers and the engines take as part of a model. None of an earlier model's may stay
+# beside a new one.
 _MODEL_FILE = re.compile(
     r"(model|pytorch_model|adapter_model|consolidated)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(config|generation_config|adapter_config|tokenizer|tokenizer_config)\.json"
@@ -44,7 +45,9 @@ class RunFacts:
 
 
 def _real_path(location: Location) -> str:
-    return os.path.realpath(location.url) if isinstance(location, LocalLocation) else str(location).rstrip("/")
+    if isinstance(location, LocalLocation):
+        return os.path.realpath(location.url)
+    return str(location).rstrip("/")
 
 
 def _sha256(file: Location) -> str:
@@ -57,7 +60,7 @@ def _encode(content: dict[str, Any]) -> bytes:
 
 
 def _run_of(weights: Weights) -> str:
-    """Return a digest that all of a run's checkpoints share. An export is published, so it must show no path."""
+    """Return a digest that all of a run's checkpoints share. It must not reveal a path."""
     source = locate(_real_path(locate(weights.name)))
     if step_of_folder(source.name) is not None or UNSHARDED.fullmatch(source.name):
         source = source.parent
@@ -117,7 +120,13 @@ class Staging:
 
 
 class ExportTarget:
-    def __init__(self, folder: Location, weights: Weights, facts: RunFacts, overwrite: bool) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        weights: Weights,
+        facts: RunFacts,
+        overwrite: bool,
+    ) -> None:
         """Refuse a folder that the export of `weights` may not go to."""
         self.folder = folder
         self._run = _run_of(weights)
@@ -127,11 +136,13 @@ class ExportTarget:
 
         # A run that was deleted and trained anew has the same folder, but not the same losses.
         step = weights.manifest.progress.step if isinstance(weights, Checkpoint) else 0
-        self._last_loss = max((logged for logged in facts.losses.items() if logged[0] <= step), default=None)
+        losses_so_far = [(at, loss) for at, loss in facts.losses.items() if at <= step]
+        self._last_loss = max(losses_so_far, default=None)
 
         present = folder.children()
         is_source = _real_path(folder) == _real_path(locate(weights.name))
-        is_olmos = {"train.pt", "model.pt"} & present.keys() or any(map(UNSHARDED.fullmatch, [folder.name, *present]))
+        has_olmo_files = {"train.pt", "model.pt"} & present.keys()
+        is_olmos = has_olmo_files or any(map(UNSHARDED.fullmatch, [folder.name, *present]))
         is_olmo_cores = present and (is_olmo_core_step(folder) or newest_olmo_core_step(folder))
         require(
             not (is_source or is_olmos or is_olmo_cores or candidates(folder)),
@@ -141,21 +152,23 @@ class ExportTarget:
 
     def _model_files(self) -> list[str]:
         names = [name for name in self.folder.children() if _MODEL_FILE.fullmatch(name)]
-        names += [f"{_TEMPLATES_FOLDER}/{name}" for name in (self.folder / _TEMPLATES_FOLDER).children()]
+        templates = (self.folder / _TEMPLATES_FOLDER).children()
+        names += [f"{_TEMPLATES_FOLDER}/{name}" for name in templates]
         return sorted(names)
 
     def _recorded_files(self) -> dict[str, list[str]]:
         """Return the digests of the files that exports of this run wrote here."""
         with suppress(MissingError, ValueError, TypeError, KeyError):
             record = json.loads((self.folder / RECORD_FILE).read())
-            is_this_runs = (record["format"], record["version"], record["run"]) == (FORMAT, VERSION, self._run)
+            identity = (record["format"], record["version"], record["run"])
+            is_this_runs = identity == (FORMAT, VERSION, self._run)
             last_loss = record["last_loss"]
             if is_this_runs and (last_loss is None or tuple(last_loss) in self._losses.items()):
                 return dict(record["files"])
         return {}
 
     def _replaceable_files(self) -> dict[str, list[str]]:
-        """Return the record of the model's files that are here, after refusing any that only `--overwrite` replaces."""
+        """Return the recorded files, after refusing any file that only `--overwrite` may replace."""
         recorded = self._recorded_files()
         present = self._model_files()
         if self._overwrite or not present:
@@ -165,16 +178,24 @@ class ExportTarget:
         is_origin = self._load_path and _real_path(locate(self._load_path)) == _real_path(self.folder)
         require(not is_origin, f"{self.folder} is this run's load_path. {advice} it")
         require(
-            recorded, f"{self.folder} holds a model that is no export of this run ({some_of(present)}). {advice} it"
+            recorded,
+            f"{self.folder} holds a model that is no export of this run ({some_of(present)}). {advice} it",
         )
         changed = [name for name in present if _sha256(self.folder / name) not in recorded.get(name, [])]
         require(
-            not changed, f"{self.folder} has files that export did not write so ({some_of(changed)}). {advice} them"
+            not changed,
+            f"{self.folder} has files that export did not write so ({some_of(changed)}). {advice} them",
         )
         return recorded
 
     def _write_record(self, files: dict[str, list[str]]) -> None:
-        record = {"format": FORMAT, "version": VERSION, "run": self._run, "last_loss": self._last_loss, "files": files}
+        record = {
+            "format": FORMAT,
+            "version": VERSION,
+            "run": self._run,
+            "last_loss": self._last_loss,
+            "files": files,
+        }
         (self.folder / RECORD_FILE).write(_encode(record))
 
     @contextmanager
@@ -202,7 +223,8 @@ class ExportTarget:
         self._move_in(staging.folder, staging.digests)
 
     def _move_in(self, staging: Location, digests: dict[str, str]) -> None:
-        # The record knows the old files and the new ones meanwhile, so a rerun after a kill may replace either.
+        # Record both the old and the new files first, so that a rerun after a kill may replace
+        # either.
         both = {name: [*self._recorded.get(name, []), digest] for name, digest in digests.items()}
         self._write_record(self._recorded | both)
 

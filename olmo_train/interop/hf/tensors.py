@@ -27,22 +27,27 @@ _NORM_NAMES = {
 
 def parameter_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        return {name: tuple(parameter.shape) for name, parameter in Transformer(model).named_parameters()}
+        parameters = Transformer(model).named_parameters()
+        return {name: tuple(parameter.shape) for name, parameter in parameters}
 
 
 def hf_name(model: ModelConfig, name: str) -> str:
-    """Return their name for our tensor. For stacked experts, it has a `{}` for an expert's number."""
+    """Return their name for our tensor. For stacked experts, `{}` stands for an expert's number."""
     module, _, kind = name.rpartition(".")
     if module in _OUTER_NAMES:
         return f"{_OUTER_NAMES[module]}.{kind}"
 
     _, layer, inner = module.split(".", 2)
     if inner not in ("mlp.router", "mlp.experts"):
-        return f"model.layers.{layer}.{(_BLOCK_NAMES | _NORM_NAMES[model.norm_position])[inner]}.{kind}"
+        their_names = _BLOCK_NAMES | _NORM_NAMES[model.norm_position]
+        return f"model.layers.{layer}.{their_names[inner]}.{kind}"
 
     mixture, *matrices = FAMILIES[family_of(model)].experts
-    ending = "gate" if inner == "mlp.router" else "experts.{}." + matrices[("gate", "up", "down").index(kind)]
-    return f"model.layers.{layer}.{mixture}.{ending}.weight"
+    prefix = f"model.layers.{layer}.{mixture}"
+    if inner == "mlp.router":
+        return f"{prefix}.gate.weight"
+    matrix = matrices[("gate", "up", "down").index(kind)]
+    return f"{prefix}.experts.{{}}.{matrix}.weight"
 
 
 def hf_names(model: ModelConfig, name: str) -> list[str]:
@@ -54,17 +59,23 @@ def hf_names(model: ModelConfig, name: str) -> list[str]:
 
 
 def output_biases(model: ModelConfig) -> list[str]:
-    """Return the names of the biases that Llama's `attention_bias` adds to those of our `qkv_bias`."""
+    """Return the names of the biases that Llama's `attention_bias` has and our `qkv_bias` lacks."""
     return [f"model.layers.{layer}.self_attn.o_proj.bias" for layer in range(model.n_layers)]
 
 
-def their_tensors(weights: Weights, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
+def their_tensors(
+    weights: Weights,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> dict[str, Tensor]:
     """Return our tensor `name` as transformers stores it."""
     tensor = torch.empty(shape)
     weights.fill("model", {name: Piece.whole(tensor)})
     if weights.model.rope.layout == "interleaved" and re.search(r"attention\.[qk](_norm)?\.", name):
         # transformers pairs each element with the one half a head away.
-        tensor = tensor.unflatten(0, (-1, weights.model.head_size // 2, 2)).transpose(1, 2).reshape(shape)
+        pairs = tensor.unflatten(0, (-1, weights.model.head_size // 2, 2))
+        tensor = pairs.transpose(1, 2).reshape(shape)
 
     names = hf_names(weights.model, name)
     parts = zip(names, tensor.contiguous().chunk(len(names)), strict=True)

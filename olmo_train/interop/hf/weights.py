@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model as transformers does, one tensor at a time, and accounts for every stored tensor."""
+"""Reads a Hugging Face model as transformers does, and accounts for every stored tensor."""
 
 import re
 from dataclasses import replace
@@ -20,8 +20,11 @@ _COMPARED_ROWS = 4096
 _DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")
 
 
-class _Rows(NamedTuple):
-    """A stored tensor, or a fused one's part for one expert. One or more, stacked by rows, make a tensor of ours."""
+class _StoredTensor(NamedTuple):
+    """A stored tensor, or one expert's part of a fused one.
+
+    Ours is one or more, stacked by rows.
+    """
 
     name: str  # as `_usual_name` gives it
     shape: tuple[int, ...]  # of the whole stored tensor
@@ -31,7 +34,8 @@ class _Rows(NamedTuple):
 
 def _usual_name(name: str) -> str:
     """Return one spelling for the names that transformers takes as the same."""
-    if name.startswith(("embed_tokens.", "layers.", "norm.")):  # The model was saved without its head.
+    if name.startswith(("embed_tokens.", "layers.", "norm.")):
+        # The model was saved without its head.
         name = f"model.{name}"
     return name.replace(".block_sparse_moe.", ".mlp.")
 
@@ -43,7 +47,8 @@ class HfWeights(Weights):
         self.notes: list[str] = []  # what is unusual about the folder, for the user
         self._config = self._folder.json(CONFIG_FILE)
 
-        has_biases = self._config.get("model_type") == "llama" and self._config.get("attention_bias") is True
+        is_llama = self._config.get("model_type") == "llama"
+        has_biases = is_llama and self._config.get("attention_bias") is True
         config = self._config | {"attention_bias": False} if has_biases else self._config
         self.model = from_hf(config, self.name, self.notes)
         require(
@@ -53,29 +58,40 @@ class HfWeights(Weights):
 
         named_file = config.get("transformers_weights")
         self._files = TensorFiles(self._folder, str(named_file) if named_file else None, self.notes)
-        self._stored_names = {_usual_name(name): name for name in self._files.homes}
-        require(len(self._stored_names) == len(self._files.homes), f"{self.name} holds tensors twice, under two names")
+        self._stored_names = {_usual_name(name): name for name in self._files.weight_map}
+        require(
+            len(self._stored_names) == len(self._files.weight_map),
+            f"{self.name} holds tensors twice, under two names",
+        )
 
         if has_biases:
             self._take_attention_biases()
         if self.model.tie_embeddings:
-            self._settle_the_tie()
-        self._sources = {name: self._find(name, shape) for name, shape in parameter_shapes(self.model).items()}
-        self._account_for_the_rest()
+            self._resolve_tied_weights()
+        shapes = parameter_shapes(self.model)
+        self._sources = {name: self._find(name, shape) for name, shape in shapes.items()}
+        self._check_unread_tensors()
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Any:
         return self._files.tensor(self._stored_names[name], shape)
 
     def _take_attention_biases(self) -> None:
-        """Read Llama's `attention_bias` as our `qkv_bias`, which it is while the output's bias is zero."""
+        """Read Llama's `attention_bias` as our `qkv_bias`, provided that the output's bias is zero."""
         for name in output_biases(self.model):
-            is_zero = name in self._stored_names and not self._tensor(name, (self.model.d_model,))[:].any()
-            require(is_zero, f"{self.name}: attention_bias: True is not supported unless {name} is zero")
+            shape = (self.model.d_model,)
+            is_zero = name in self._stored_names and not self._tensor(name, shape)[:].any()
+            require(
+                is_zero,
+                f"{self.name}: attention_bias: True is not supported unless {name} is zero",
+            )
             del self._stored_names[name]
         self.model = replace(self.model, qkv_bias=True)
 
-    def _settle_the_tie(self) -> None:
-        """Take the one copy of a tied matrix under either name. Two that differ are both kept, as in transformers."""
+    def _resolve_tied_weights(self) -> None:
+        """Read a tied matrix under either name.
+
+        Untie two copies that differ, as transformers does.
+        """
         if HEAD not in self._stored_names:
             return
         if EMBEDDING not in self._stored_names:
@@ -85,7 +101,8 @@ class HfWeights(Weights):
         shape = (self.model.n_logits, self.model.d_model)
         embedding = self._tensor(EMBEDDING, shape)
         head = self._tensor(HEAD, shape)
-        chunks = (slice(row, min(row + _COMPARED_ROWS, shape[0])) for row in range(0, shape[0], _COMPARED_ROWS))
+        starts = range(0, shape[0], _COMPARED_ROWS)
+        chunks = (slice(row, min(row + _COMPARED_ROWS, shape[0])) for row in starts)
         if all(torch.equal(embedding[rows].float(), head[rows].float()) for rows in chunks):
             del self._stored_names[HEAD]
         else:
@@ -94,32 +111,39 @@ class HfWeights(Weights):
                 f"{HEAD} differs from the embedding, so tie_word_embeddings is ignored, as in transformers"
             )
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> list[_Rows]:
+    def _find(self, name: str, shape: tuple[int, ...]) -> list[_StoredTensor]:
         """Return where our tensor `name` is stored."""
         names = [_usual_name(theirs) for theirs in hf_names(self.model, name)]
         rows = shape[0] // len(names)
-        sources = [_Rows(theirs, (rows, *shape[1:])) for theirs in names]
+        sources = [_StoredTensor(theirs, (rows, *shape[1:])) for theirs in names]
 
         layer, is_experts, _ = names[0].partition(".experts.")
         if is_experts and f"{layer}.experts.gate_up_proj" in self._stored_names:
-            # As transformers 5 holds them: (expert, rows, columns), with the gate's rows above those of `up`.
+            # As transformers 5 holds them: (expert, rows, columns), with the gate's rows above
+            # those of `up`.
             if name.endswith(".down"):
-                fused = _Rows(f"{layer}.experts.down_proj", (len(names), rows, shape[1]))
+                fused = _StoredTensor(f"{layer}.experts.down_proj", (len(names), rows, shape[1]))
             else:
                 first_row = rows if name.endswith(".up") else 0
-                fused = _Rows(f"{layer}.experts.gate_up_proj", (len(names), 2 * rows, shape[1]), first_row=first_row)
+                fused = _StoredTensor(
+                    f"{layer}.experts.gate_up_proj",
+                    (len(names), 2 * rows, shape[1]),
+                    first_row=first_row,
+                )
             sources = [fused._replace(expert=expert) for expert in range(len(names))]
 
         for source in sources:
             require(source.name in self._stored_names, f"{self.name} has no tensor {source.name}")
-            if self._folder.is_local:  # A wrong size is then refused before a model of that size is allocated.
+            if self._folder.is_local:
+                # Refuse a wrong size before a model of that size is allocated.
                 self._tensor(source.name, source.shape)
         return sources
 
-    def _account_for_the_rest(self) -> None:
-        """Refuse unread tensors that belong to a part which we compute, and note those of other parts."""
+    def _check_unread_tensors(self) -> None:
+        """Refuse unread tensors within a part that we compute, and note those of other parts."""
         read = {source.name for sources in self._sources.values() for source in sources}
-        unread = sorted(name for name in self._stored_names if name not in read and not _DERIVED.fullmatch(name))
+        unread = sorted(self._stored_names.keys() - read)
+        unread = [name for name in unread if not _DERIVED.fullmatch(name)]
 
         layers = (f"model.layers.{layer}." for layer in range(self.model.n_layers))
         our_parts = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers)
@@ -142,21 +166,25 @@ class HfWeights(Weights):
                 if part.local.numel():
                     part.local.copy_(self._read(source, part.slices))
 
-    def _read(self, source: _Rows, box: tuple[slice, ...]) -> torch.Tensor:
+    def _read(self, source: _StoredTensor, box: tuple[slice, ...]) -> torch.Tensor:
         tensor = self._tensor(source.name, source.shape)
         if source.expert is None:
             return tensor[box]
         rows, columns = box
-        return tensor[source.expert, source.first_row + rows.start : source.first_row + rows.stop, columns]
+        rows = slice(source.first_row + rows.start, source.first_row + rows.stop)
+        return tensor[source.expert, rows, columns]
 
     @property
     def eos_ids(self) -> list[int]:
         ids = self._config.get("eos_token_id")
-        return ids if isinstance(ids, list) else [] if ids is None else [ids]
+        if ids is None:
+            return []
+        return ids if isinstance(ids, list) else [ids]
 
     def tokenizer(self) -> Tokenizer | None:
+        eos_id = next(iter(self.eos_ids), None)
         try:
-            found = hf_tokenizer(lambda name: locate(self._folder.file(name)), next(iter(self.eos_ids), None))
+            found = hf_tokenizer(lambda name: locate(self._folder.file(name)), eos_id)
         except MissingError:
             return None
         return found.with_bos(found.template_bos_id is not None)

@@ -44,7 +44,10 @@ def _map_tensors(file: Path) -> dict[str, Any]:
 
 
 def _read_safetensors(file: Path) -> dict[str, Any]:
-    """Each key is a pickled (path, whether the value is pickled too). Tensors stay on disk until sliced."""
+    """Read OLMo's nested state from safetensors. Tensors stay on disk until they are sliced.
+
+    Each key is a pickled (path, whether the value is pickled too).
+    """
     tree: dict[str, Any] = {}
     handle = safe_open(file, "pt")
     for key in handle.keys():  # noqa: SIM118 (not a dict)
@@ -54,9 +57,18 @@ def _read_safetensors(file: Path) -> dict[str, Any]:
             node = node.setdefault(parent, {})
         if is_pickled:
             node[leaf] = unpickle(handle.get_tensor(key).numpy().tobytes())
-        else:
-            node[leaf] = handle.get_slice(key) if handle.get_slice(key).get_shape() else handle.get_tensor(key)
+        elif handle.get_slice(key).get_shape():
+            node[leaf] = handle.get_slice(key)
+        else:  # A scalar cannot be sliced.
+            node[leaf] = handle.get_tensor(key)
     return tree
+
+
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    """Return the shape of a tensor or of a safetensors slice, and () for None."""
+    if tensor is None:
+        return ()
+    return tuple(tensor.shape if torch.is_tensor(tensor) else tensor.get_shape())
 
 
 class OlmoCheckpoint(Weights):
@@ -71,10 +83,12 @@ class OlmoCheckpoint(Weights):
 
     def _load(self, stem: str, read_pt: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
         try:
-            file, read = fetch(f"{self.name}/{stem}.pt"), read_pt
+            file = fetch(f"{self.name}/{stem}.pt")
+            read = read_pt
         except MissingError as missing:
             try:
-                file, read = fetch(f"{self.name}/{stem}.safetensors"), _read_safetensors
+                file = fetch(f"{self.name}/{stem}.safetensors")
+                read = _read_safetensors
             except MissingError:
                 raise missing from None
         with reading(f"{stem} from {self.name}"):
@@ -88,18 +102,23 @@ class OlmoCheckpoint(Weights):
 
     @cached_property
     def _weights(self) -> dict[str, Any]:
-        return {self._plain_name(name): tensor for name, tensor in self._load("model", _map_tensors).items()}
+        saved = self._load("model", _map_tensors)
+        return {self._plain_name(name): tensor for name, tensor in saved.items()}
 
     @cached_property
     def _moments(self) -> dict[str, dict[str, Any]]:
         saved = self._load("optim", _map_tensors)
-        names = {
-            key: name
-            for group in saved["param_groups"]
-            for key, name in zip(group["params"], group.get("param_names", group["params"]), strict=True)
-            if isinstance(key, int)
-        }
-        return {self._plain_name(str(names.get(key, key))): state for key, state in saved.get("state", {}).items()}
+
+        # The state is keyed either by a parameter's name or by its number.
+        names = {}
+        for group in saved["param_groups"]:
+            group_names = group.get("param_names", group["params"])
+            for key, name in zip(group["params"], group_names, strict=True):
+                if isinstance(key, int):
+                    names[key] = name
+
+        states = saved.get("state", {})
+        return {self._plain_name(str(names.get(key, key))): state for key, state in states.items()}
 
     @property
     def optimizer_updates(self) -> int:  # type: ignore[override]
@@ -109,7 +128,8 @@ class OlmoCheckpoint(Weights):
         saved = self._load("train", read_plain)
         for key in ("global_step", "global_train_tokens_seen", "global_train_examples_seen_this_epoch"):
             require(isinstance(saved.get(key), int), f"{self.name}/train.pt has no {key}")
-        position = (saved.get("epoch") or 0) * epoch_size + saved["global_train_examples_seen_this_epoch"]
+        position = (saved.get("epoch") or 0) * epoch_size
+        position += saved["global_train_examples_seen_this_epoch"]
         return Progress(saved["global_step"], saved["global_train_tokens_seen"], position)
 
     def fill(self, kind: str, targets: dict[str, Piece]) -> None:
@@ -119,19 +139,32 @@ class OlmoCheckpoint(Weights):
     def _fill_one(self, kind: str, name: str, target: Piece) -> None:
         match = re.fullmatch(r"(blocks\.\d+\.)?(.+)\.weight\.?(.*)", name)
         assert match, name
-        block, layer, moment = match[1] or "", match[2], match[3]
+        block = match[1] or ""
+        layer = match[2]
+        moment = match[3]
         theirs = f"transformer.{block}{_NAMES[layer]}.weight"
-        if kind == "optim" and not self.optimizer_updates:  # Before the first step there is no state.
+
+        if kind == "model":
+            tensor = self._weights.get(theirs)
+        elif self.optimizer_updates:
+            tensor = self._moments.get(theirs, {}).get(moment)
+        else:  # Before the first step there is no state.
             target.local.zero_()
             return
-        tensor = self._weights.get(theirs) if kind == "model" else self._moments.get(theirs, {}).get(moment)
+
         # The fused projections are [q; k; v] and [up; gate].
-        d, kv, ff = self.model.d_model, self.model.kv_heads * self.model.head_size, self.model.ff_width
-        first = {"attention.k": d, "attention.v": d + kv, "mlp.gate": ff}.get(layer, 0) + target.offsets[0]
+        d = self.model.d_model
+        kv = self.model.kv_heads * self.model.head_size
+        ff = self.model.ff_width
+        first = {"attention.k": d, "attention.v": d + kv, "mlp.gate": ff}.get(layer, 0)
+        first += target.offsets[0]
         n_rows = {"att_proj": d + 2 * kv, "ff_proj": 2 * ff}.get(_NAMES[layer], target.shape[0])
-        shape = () if tensor is None else tensor.shape if torch.is_tensor(tensor) else tensor.get_shape()
+
         expected = (n_rows, *target.shape[1:])
-        require(tuple(shape) == expected, f"{self.name} has no {theirs} {moment} of shape {expected}")
+        require(
+            _shape_of(tensor) == expected,
+            f"{self.name} has no {theirs} {moment} of shape {expected}",
+        )
         if tensor is not None and target.local.numel():
             target.local.copy_(tensor[first : first + len(target.local), *target.slices[1:]])
 

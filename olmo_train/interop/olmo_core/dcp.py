@@ -34,7 +34,15 @@ def _size(size: Inert) -> tuple[int, ...]:
 
 
 def _within(box: list[range], offsets: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(side.start - at, side.stop - at) for side, at in zip(box, offsets, strict=True))
+    """Return the slices that select `box` from a tensor that begins at `offsets`."""
+    sides = zip(box, offsets, strict=True)
+    return tuple(slice(side.start - offset, side.stop - offset) for side, offset in sides)
+
+
+def _overlap(chunk: _Chunk, target: Piece) -> list[range]:
+    """Return the indices that a chunk and a piece share, in each dimension."""
+    sides = zip(chunk.offsets, chunk.shape, target.slices, strict=True)
+    return [range(max(at, own.start), min(at + size, own.stop)) for at, size, own in sides]
 
 
 class DistributedCheckpoint:
@@ -51,21 +59,27 @@ class DistributedCheckpoint:
                 if index.state.get("offset") is not None
             }
             for name, stored in metadata["state_dict_metadata"].items():
-                if stored.state:  # The others are pickled settings.
-                    self.shapes[name] = _size(stored.state["size"])
-                    for chunk in stored.state["chunks"]:
-                        offsets, shape = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
-                        if all(shape):
-                            place = places[name, offsets]
-                            span = place["relative_path"], place["offset"], place["length"]
-                            self._chunks[name].append(_Chunk(offsets, shape, *span))
+                if not stored.state:  # It is a pickled setting, and no tensor.
+                    continue
+                self.shapes[name] = _size(stored.state["size"])
+                for chunk in stored.state["chunks"]:
+                    offsets = _size(chunk.state["offsets"])
+                    shape = _size(chunk.state["sizes"])
+                    if all(shape):
+                        place = places[name, offsets]
+                        span = (place["relative_path"], place["offset"], place["length"])
+                        self._chunks[name].append(_Chunk(offsets, shape, *span))
 
     def _read(self, name: str, chunk: _Chunk) -> Tensor:
-        require(re.fullmatch(r"\w[\w.-]*", chunk.file), f"{self.folder / METADATA} lists a path, not a name")
+        require(
+            re.fullmatch(r"\w[\w.-]*", chunk.file),
+            f"{self.folder / METADATA} lists a path, not a name",
+        )
         data = (self.folder / chunk.file).read(chunk.start, chunk.length)
         with reading(f"{name} from {self.folder / chunk.file}"):
             require(len(data) == chunk.length, "the file is cut short")
-            require(not zipfile.ZipFile(io.BytesIO(data)).testzip(), "its checksum does not match")  # torch does not.
+            # torch.load does not verify the checksums.
+            require(not zipfile.ZipFile(io.BytesIO(data)).testzip(), "its checksum does not match")
             tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
             require(tuple(tensor.shape) == chunk.shape, f"it is not of shape {chunk.shape}")
             return tensor
@@ -76,12 +90,15 @@ class DistributedCheckpoint:
 
     def fill(self, name: str, target: Piece) -> None:
         """Read only the chunks that overlap `target`."""
-        require(self.shapes.get(name) == target.shape, f"{self.folder} has no {name} of shape {target.shape}")
+        require(
+            self.shapes.get(name) == target.shape,
+            f"{self.folder} has no {name} of shape {target.shape}",
+        )
         with ThreadPoolExecutor(_THREADS) as pool:
             copies = []
             for chunk in self._chunks[name]:
-                sides = zip(chunk.offsets, chunk.shape, target.slices, strict=True)
-                if all(box := [range(max(at, own.start), min(at + size, own.stop)) for at, size, own in sides]):
+                box = _overlap(chunk, target)
+                if all(box):
                     copies.append(pool.submit(self._copy, name, chunk, box, target))
             n_filled = sum(copy.result() for copy in copies)
         require(n_filled == target.local.numel(), f"{self.folder} holds only a part of {name}")

@@ -1,1 +1,1 @@
-"""Translates OLMo-core's config.json. Every key is read, dropped by name as machinery, or refused."""
+"""Translates OLMo-core's config.json. Every key is read, dropped as machinery, or refused."""

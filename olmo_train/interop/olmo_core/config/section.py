@@ -39,7 +39,7 @@ class Section(ForeignSection):
         self._children: dict[str, Section] = {}
 
     def section(self, key: str, kind: str | None = None) -> "Section":
-        """Each is opened once, although a block is read for every layer."""
+        """Return a subsection. Each is opened once, although a block is read for every layer."""
         if key not in self._children:
             self._children[key] = super().section(key, kind)
         return self._children[key]
@@ -51,7 +51,10 @@ class Section(ForeignSection):
     def of_class(self, meanings: dict[str, Any], default: str = "") -> Any:
         """Return what this section's class means. Only its name is read: nothing is imported."""
         name = str(self.values.get("_CLASS_", default)).rpartition(".")[2]
-        self.require(name in meanings, f"is {name or 'of no class'}; olmo_train takes {' or '.join(meanings)}")
+        self.require(
+            name in meanings,
+            f"is {name or 'of no class'}; olmo_train takes {' or '.join(meanings)}",
+        )
         return meanings[name]
 
     def require(self, condition: object, problem: str) -> None:
@@ -66,4 +69,7 @@ class Section(ForeignSection):
 
     def only(self, key: str, value: float) -> None:
         """Refuse any number but `value`."""
-        require(self.get(key, float, value) == value, f"{self.prefix}{key} must be {value}: olmo_train has no other")
+        require(
+            self.get(key, float, value) == value,
+            f"{self.prefix}{key} must be {value}: olmo_train has no other",
+        )
