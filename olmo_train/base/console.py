@@ -16,12 +16,12 @@ def is_first_rank() -> bool:
 
 
 def show(text: str) -> None:
-    """Prints a command's result on stdout."""
+    """Print a command's result on stdout."""
     print(escape_controls(redact(text)), flush=True)
 
 
 def write_or_drop(stream: TextIO, line: str) -> None:
-    """Prints a line that is not worth a run: a closed pipe or terminal, or a full disk, raises nothing."""
+    """Print a line, and ignore a closed pipe or a full disk: neither should stop a run."""
     try:
         print(escape_controls(redact(hide_secrets(line))), file=stream, flush=True)
     except OSError as error:
@@ -30,7 +30,7 @@ def write_or_drop(stream: TextIO, line: str) -> None:
 
 
 def discard_output(stream: TextIO) -> None:
-    """Points a stream that has lost its reader at the null device, so that no later write or flush fails."""
+    """Point a stream that has lost its reader at the null device, so that later writes succeed."""
     with open(os.devnull, "wb") as null:  # noqa: PTH123
         os.dup2(null.fileno(), stream.fileno())
 

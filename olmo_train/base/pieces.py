@@ -8,7 +8,11 @@ from torch.distributed.tensor import DTensor
 
 
 class Piece(NamedTuple):
-    """`local` is the box that begins at `offsets` in a tensor of `shape`. `copies` ranks hold that same box."""
+    """The part of a tensor that this rank holds.
+
+    `local` is the box that begins at `offsets` in a tensor of `shape`. `copies` ranks hold that
+    box.
+    """
 
     local: Tensor
     offsets: tuple[int, ...]
@@ -23,10 +27,11 @@ class Piece(NamedTuple):
     @property
     def slices(self) -> tuple[slice, ...]:
         """Where `local` lies in the whole tensor."""
-        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.local.shape, strict=True))
+        sides = zip(self.offsets, self.local.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in sides)
 
     def within_rows(self, first: int, count: int) -> "Piece":
-        """Return what this piece has of `count` rows from `first` on, as a piece of a tensor of those rows alone."""
+        """Return the part within `count` rows from `first` on, as a piece of those rows alone."""
         start = self.offsets[0] - first
         local = self.local[max(0, -start) : max(0, count - start)]
         return Piece(local, (max(0, start), *self.offsets[1:]), (count, *self.shape[1:]))
@@ -34,13 +39,15 @@ class Piece(NamedTuple):
     def own_rows(self) -> "Piece":
         """Return this rank's share of the rows, when the copies divide them among themselves."""
         rows = split_range(range(len(self.local)), self.copies, self.copy_index)
-        return Piece(self.local[rows.start : rows.stop], (self.offsets[0] + rows.start, *self.offsets[1:]), self.shape)
+        offsets = (self.offsets[0] + rows.start, *self.offsets[1:])
+        return Piece(self.local[rows.start : rows.stop], offsets, self.shape)
 
 
 def split_range(whole: range, parts: int, index: int) -> range:
     """Return part `index`, cut as `torch.chunk` cuts: the last parts may be short or empty."""
-    size = -(-len(whole) // parts)
-    return range(min(whole.start + index * size, whole.stop), min(whole.start + (index + 1) * size, whole.stop))
+    size = (len(whole) + parts - 1) // parts
+    start = whole.start + index * size
+    return range(min(start, whole.stop), min(start + size, whole.stop))
 
 
 @torch.no_grad()
@@ -51,24 +58,32 @@ def local(tensor: Tensor) -> Tensor:
 def piece_of(tensor: Tensor) -> Piece:
     if not isinstance(tensor, DTensor):
         return Piece.whole(tensor.detach())
-    mesh, extents = tensor.device_mesh, [range(size) for size in tensor.shape]
-    copies, copy_index = 1, 0
-    # From the innermost mesh dimension outwards: FSDP splits what tensor parallelism has left a rank.
+
+    mesh = tensor.device_mesh
+    extents = [range(size) for size in tensor.shape]
+    copies = 1
+    copy_index = 0
+    # From the innermost mesh dimension outwards: FSDP shards what tensor parallelism has left.
     for axis, placement in reversed(list(enumerate(tensor.placements))):
         if placement.is_replicate():
-            copies, copy_index = copies * mesh.size(axis), copy_index + copies * mesh.get_local_rank(axis)
+            copy_index += copies * mesh.get_local_rank(axis)
+            copies *= mesh.size(axis)
         else:
             dim = placement.dim  # type: ignore[attr-defined]
             extents[dim] = split_range(extents[dim], mesh.size(axis), mesh.get_local_rank(axis))
-    return Piece(local(tensor), tuple(extent.start for extent in extents), tuple(tensor.shape), copies, copy_index)
+
+    offsets = tuple(extent.start for extent in extents)
+    return Piece(local(tensor), offsets, tuple(tensor.shape), copies, copy_index)
 
 
 def replicated_piece(tensor: Tensor, beside: Tensor) -> Piece:
-    """Return the piece of a plain tensor that is the same on every rank that holds a part of `beside`."""
+    """Return the piece of a plain tensor that all the ranks holding `beside` have alike."""
     piece = Piece.whole(torch.atleast_1d(tensor.detach()))
     if not isinstance(beside, DTensor):
         return piece
-    mesh, index = beside.device_mesh, 0
+
+    mesh = beside.device_mesh
+    index = 0
     for axis in range(mesh.ndim):
         index = index * mesh.size(axis) + mesh.get_local_rank(axis)
     return piece._replace(copies=mesh.size(), copy_index=index)

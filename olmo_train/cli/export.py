@@ -13,10 +13,26 @@ DTYPES |= {name: name for name in DTYPES.values()}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint(parser)
     parser.add_argument("folder", metavar="DIR", help="a local folder, or one in a bucket")
-    parser.add_argument("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="default fp32, which is exact")
-    parser.add_argument("--shard-gb", metavar="GB", type=float, default=2.0, help="the largest file (default 2)")
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        type=str.lower,
+        default="fp32",
+        help="default fp32, which is exact",
+    )
+    parser.add_argument(
+        "--shard-gb",
+        metavar="GB",
+        type=float,
+        default=2.0,
+        help="the largest file (default 2)",
+    )
     parser.add_argument("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR that is not this run's export")
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace a model in DIR that is not this run's export",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

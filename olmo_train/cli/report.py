@@ -6,9 +6,19 @@ from olmo_train.base.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, local, s3:// or gs://, finished or not")
+    parser.add_argument(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        help="a run folder, local, s3:// or gs://, finished or not",
+    )
     parser.add_argument("--out", metavar="FILE.html", required=True)
-    parser.add_argument("--plugin", action="append", default=[], help="a file or module, to count its parameters")
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        help="a file or module, to count its parameters",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,7 +7,11 @@ from olmo_train.base.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a step folder, or a run folder for its newest step")
+    parser.add_argument(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a step folder, or a run folder for its newest step",
+    )
     parser.add_argument("--all", action="store_true", help="check every step of a run folder")
 
 
@@ -16,7 +20,8 @@ def run(args: argparse.Namespace) -> None:
     from olmo_train.checkpoint.reader import Checkpoint
     from olmo_train.storage import locate
 
-    folders, damage = candidates(locate(args.checkpoint)), []
+    folders = candidates(locate(args.checkpoint))
+    damage = []
     require(folders, f"{args.checkpoint} holds no complete checkpoint: there is no manifest.json")
     for folder in folders:
         try:

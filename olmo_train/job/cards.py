@@ -1,4 +1,4 @@
-"""What is known about hardware without asking it: the accelerators, and a description of a job's machine."""
+"""The known accelerators, and a description of a job's machine."""
 
 import re
 from typing import NamedTuple
@@ -8,7 +8,8 @@ class Card(NamedTuple):
     pattern: str  # of torch.cuda.get_device_name()
     peak_flops: float  # dense bf16, for one torch device
     memory_bytes: float  # as torch sees it; the "GB" in a card's name are nearer to GiB
-    # The planner's assumptions, in bytes/s a device: what a ring reaches within a node, and its share of the network.
+    # The planner's assumptions, in bytes/s a device: what a ring reaches within a node, and its
+    # share of the network.
     node_bandwidth: float
     network_bandwidth: float
     float8: bool = True
@@ -21,13 +22,14 @@ CARDS = {
     "h100-nvl": Card(r"H100 NVL", 835e12, 99.9e9, 40e9, 12.5e9),
     "h100": Card(r"H100.*HBM3", 989e12, 85.1e9, 350e9, 50e9),
     "h200": Card(r"H200$", 989e12, 150.1e9, 350e9, 50e9),
-    "mi250x": Card(r"MI250X", 191.5e12, 68.7e9, 100e9, 12.5e9, False),  # A torch device is one of the card's two dies.
+    # A torch device is one of this card's two dies.
+    "mi250x": Card(r"MI250X", 191.5e12, 68.7e9, 100e9, 12.5e9, False),
     "mi300x": Card(r"MI300X", 1307.4e12, 206.1e9, 300e9, 50e9),
 }
 
 
 class Machine(NamedTuple):
-    """All that a run's set-up depends on. `train` measures it, and `check` takes it from its flags."""
+    """All that a run's set-up depends on. `train` measures it; `check` takes it from its flags."""
 
     ranks: int
     node_size: int

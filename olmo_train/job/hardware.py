@@ -23,6 +23,11 @@ from olmo_train.base.console import say, warn
 from olmo_train.job.cards import Machine, find_card
 from olmo_train.job.world import World
 
+# The options of glibc's mallopt, from malloc.h.
+_M_MXFAST = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
@@ -38,73 +43,102 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def has_float8(device: torch.device) -> bool:
-    """Return whether the device is a CPU, or has float8 units: sm89 and gfx942 do, and all later ones."""
-    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= ((9, 4) if torch.version.hip else (8, 9))
+    """Return whether the device can compute in float8: a CPU, or sm89, gfx942 and later."""
+    if device.type == "cpu":
+        return True
+    first_with_float8 = (9, 4) if torch.version.hip else (8, 9)
+    return torch.cuda.get_device_capability(device) >= first_with_float8
 
 
 def has_compiler(device: torch.device) -> bool:
-    name, default = (
-        ("CC", "gcc") if device.type == "cuda" else ("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    )
-    return shutil.which(os.environ.get(name, default)) is not None
+    """Return whether the C or C++ compiler that torch.compile needs is installed."""
+    if device.type == "cuda":
+        compiler = os.environ.get("CC", "gcc")
+    else:
+        default = "clang++" if sys.platform == "darwin" else "g++"
+        compiler = os.environ.get("CXX", default)
+    return shutil.which(compiler) is not None
 
 
 def memory_bytes(device: torch.device, node_size: int) -> float:
-    """Return what one rank may use. It does not vary with the load, so that a resume chooses as its run did."""
+    """Return the memory for one rank. It ignores the load, so that a resume chooses as before."""
     if device.type != "cuda":
         return psutil.virtual_memory().total // (2 * node_size)
-    # Drivers differ by a little. The table's figure makes `train` choose as `check` did, unless this is a slice.
-    seen, card = torch.cuda.get_device_properties(device).total_memory, find_card(device_name(device))
+
+    # Drivers differ by a little, so prefer the table's figure: `train` then chooses as `check` did.
+    # A slice of a card has far less than that.
+    seen = torch.cuda.get_device_properties(device).total_memory
+    card = find_card(device_name(device))
     return card.memory_bytes if card and abs(seen / card.memory_bytes - 1) < 0.03 else seen
 
 
 def survey(world: World) -> Machine:
     """Return what the weakest rank can do. Every rank must call it."""
     device = world.device
-    abilities = has_native_bf16(device), has_compiler(device), has_float8(device)
-    mine = (world.node_size, memory_bytes(device, world.node_size), *abilities)
-    node_size, *weakest = map(min, zip(*world.hosts.gather(mine), strict=True))
+    memory = memory_bytes(device, world.node_size)
+    abilities = (has_native_bf16(device), has_compiler(device), has_float8(device))
+    by_rank = world.hosts.gather((world.node_size, memory, *abilities))
+
+    node_size, *weakest = (min(values) for values in zip(*by_rank, strict=True))
     return Machine(world.size, math.gcd(node_size, world.size), device.type, *weakest)
 
 
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024  # Linux counts in KiB.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _tune_gpu(deterministic: bool) -> None:
-    if torch.version.hip is None and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # Gathers of many sizes fragment fixed ones.
+    has_allocator_settings = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if torch.version.hip is None and not has_allocator_settings:
+        # All-gathers of many sizes would fragment segments of a fixed size.
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if deterministic and os.environ.get("NCCL_NVLS_ENABLE") != "0":
         # A sum that is made in an NVSwitch does not repeat to the bit.
-        if "NCCL_NVLS_ENABLE" in os.environ or (dist.is_initialized() and dist.get_world_size() > 1):
+
+        has_started = dist.is_initialized() and dist.get_world_size() > 1
+        if "NCCL_NVLS_ENABLE" in os.environ or has_started:
             warn("on H100 and later, an exact resume needs NCCL_NVLS_ENABLE=0 before the process group starts")
         os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         os.environ.setdefault("NCCL_ALGO", "^NVLS")
 
 
+def _tune_glibc() -> None:
+    """Keep freed memory in the heap.
+
+    glibc hands large blocks back to the kernel, and every step would fault them in again. Its fast
+    bins keep small freed blocks from merging with the large ones, which makes the heap grow.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MXFAST, 0)
+
+
 def tune(deterministic: bool, device: str = "auto") -> None:
-    """Set up this process. Call it before the first use of a GPU: NCCL, cuBLAS and the allocator read settings once."""
+    """Set up this process for training.
+
+    Call it before the first use of a GPU: NCCL, cuBLAS and the allocator read their settings once.
+    """
     # Each micro-batch size of a ramp, and each Trainer in a process, is one more entry.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Or recomputed attention dropout draws from a generator of its own, which a step's seed does not reset.
+    # Otherwise recomputed attention dropout has its own generator, which a step's seed does not
+    # reset.
     torch._functorch.config.graphsafe_rng_functionalization = False
     if device != "cpu" and torch.cuda.is_available():
         _tune_gpu(deterministic)
     elif platform.libc_ver()[0] == "glibc":
-        # glibc hands large blocks back to the kernel, and every step would fault them in again. Its fast
-        # bins keep freed crumbs from merging with those blocks, which makes the heap grow.
-        mmap_max, trim_threshold, max_fast = -4, -1, 1
-        for option, value in {mmap_max: 0, trim_threshold: -1, max_fast: 0}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        _tune_glibc()
 
 
 def release_garbage() -> None:
-    """Compiling leaves about 100 MB of holes in the heap, which are too small for tensors to reuse."""
+    """Give free memory back. Compiling leaves about 100 MB of holes, too small for tensors."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -130,10 +164,16 @@ class Mark:
 
 
 def parse_links(table: str) -> dict[tuple[int, int], str]:
-    """The link between each pair of GPUs, from `nvidia-smi topo -m` or `rocm-smi --showtopotype`."""
-    lines = (line.split() for line in re.sub(r"\x1b\[[\d;]*m", "", table).splitlines())
-    # The header also starts with GPU0, but no row has a GPU's name as a cell.
-    rows = [cells[1:] for cells in lines if cells[1:] and re.fullmatch(r"GPU\d+", cells[0]) and cells[1][:3] != "GPU"]
+    """Return each pair of GPUs' link, from `nvidia-smi topo -m` or `rocm-smi --showtopotype`."""
+    without_colours = re.sub(r"\x1b\[[\d;]*m", "", table)
+    rows = []
+    for line in without_colours.splitlines():
+        cells = line.split()
+        # The header also starts with GPU0, but no row has a GPU's name as a cell.
+        if len(cells) > 1 and re.fullmatch(r"GPU\d+", cells[0]) and not cells[1].startswith("GPU"):
+            rows.append(cells[1:])
+
+    # A row of the link matrix has X or 0 on the diagonal.
     rows = [row for index, row in enumerate(rows) if row[index : index + 1] in (["X"], ["0"])]
     return {(a, b): rows[a][b] for a, b in combinations(range(len(rows)), 2)}
 
@@ -141,12 +181,15 @@ def parse_links(table: str) -> dict[tuple[int, int], str]:
 def report_interconnect(rocm: bool) -> None:
     command = ["rocm-smi", "--showtopotype"] if rocm else ["nvidia-smi", "topo", "-m"]
     try:
-        links = parse_links(subprocess.run(command, capture_output=True, text=True, timeout=20).stdout)
+        table = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
         return
+
+    links = parse_links(table)
     if links:
         say(f"Interconnect: {', '.join(sorted(set(links.values())))}")
-    if slow := [(pair, link) for pair, link in links.items() if not re.fullmatch(r"NV\d+|XGMI", link)]:
+    slow = [(pair, link) for pair, link in links.items() if not re.fullmatch(r"NV\d+|XGMI", link)]
+    if slow:
         (a, b), link = slow[0]
         warn(
             f"{len(slow)} of this node's {len(links)} GPU pairs are not linked by NVLink or XGMI (GPU{a} and "

@@ -1,4 +1,4 @@
-"""Files and folders on local disk, S3, GCS, web servers and the Hugging Face hub, behind one interface."""
+"""Files and folders on disk, S3, GCS, web servers and the Hugging Face hub, behind one interface."""
 
 import os
 import re
@@ -8,7 +8,15 @@ from olmo_train.base.errors import redact, require
 from olmo_train.storage.local import LocalLocation
 from olmo_train.storage.location import DeniedError, Location, MissingError, StorageError
 
-__all__ = ["DeniedError", "LocalLocation", "Location", "MissingError", "StorageError", "fetch", "locate"]
+__all__ = [
+    "DeniedError",
+    "LocalLocation",
+    "Location",
+    "MissingError",
+    "StorageError",
+    "fetch",
+    "locate",
+]
 
 
 def locate(path: str | os.PathLike[str]) -> Location:
@@ -17,10 +25,14 @@ def locate(path: str | os.PathLike[str]) -> Location:
     match = re.fullmatch(r"(\w+)://(.*)", path, re.DOTALL)
     if not match:
         return LocalLocation(os.path.expanduser(path))  # noqa: PTH111 (Path raises on an unknown ~user)
-    scheme, rest = match[1].lower(), match[2]
+    scheme = match[1].lower()
+    rest = match[2]
     if scheme in ("s3", "gs", "hf"):
         has_keys = not rest.startswith(redact(path).partition("://")[2])
-        require(not has_keys, f"{path}: keys come from the environment or a credentials file, not from the URL")
+        require(
+            not has_keys,
+            f"{path}: keys come from the environment or a credentials file, not from the URL",
+        )
     if scheme == "s3":
         from olmo_train.storage.s3 import S3Location
 
@@ -32,7 +44,8 @@ def locate(path: str | os.PathLike[str]) -> Location:
     if scheme == "hf":
         from olmo_train.storage.hub_datasets import HubDatasetLocation
 
-        (dataset := HubDatasetLocation(f"hf://{rest}")).parts()  # Refuses another form at once.
+        dataset = HubDatasetLocation(f"hf://{rest}")
+        dataset.parts()  # This refuses a URL of another form at once.
         return dataset
     require(
         scheme in ("http", "https"),
@@ -44,7 +57,7 @@ def locate(path: str | os.PathLike[str]) -> Location:
 
 
 def fetch(path: str | Location) -> Path:
-    """Returns a whole file on local disk: the file itself, or a download that is kept for next time."""
+    """Return a whole file on local disk: the file itself, or a cached download."""
     url = path.url if isinstance(path, Location) else path
     if "://" not in url:
         file = locate(url)

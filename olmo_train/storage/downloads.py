@@ -1,7 +1,7 @@
 """Whole remote files, kept on local disk in cached_path's folder and under its names.
 
-cached_path itself fetches only from the stores that have no `Location`. Over HTTP it has no timeout, begins with a
-HEAD, which a presigned URL refuses, and records the URL with its secrets.
+cached_path itself fetches only from the stores that have no `Location`. Over HTTP it has no
+timeout, begins with a HEAD, which a presigned URL refuses, and records the URL with its secrets.
 """
 
 import os
@@ -22,7 +22,7 @@ _ABANDONED_SECONDS = 2 * 3600  # longer than all the retries of one request
 
 
 def cached_copy(file: Location) -> Path:
-    """Returns a copy of the file's present version or, if its server is out of reach, the newest copy there is."""
+    """Return a copy of the file's current version, or the newest copy if its server is unreachable."""
     folder = cached_path.get_cache_dir().expanduser()
     try:
         version = file.version()
@@ -33,8 +33,10 @@ def cached_copy(file: Location) -> Path:
             raise
         warn(f"using the copy of {file} that was downloaded earlier: {error}")
         return max(copies, key=_modified)
+
     copy = folder / cached_path.resource_to_filename(file.url, version)
-    # With no version, a copy is known to be current only if another rank made it while this one waited.
+    # With no version, a copy is known to be current only if another rank made it while this one
+    # waited.
     outdated = {0} if version else {0, _modified(copy)}
     if _modified(copy) in outdated:
         try:
@@ -52,7 +54,7 @@ def _modified(copy: Path) -> int:
 
 
 def _download(file: Location, version: str, copy: Path) -> None:
-    """Download under a name of this call's own: on Lustre or BeeGFS, the lock may hold only within one node."""
+    """Download under a unique name, since on Lustre or BeeGFS the lock may hold only within a node."""
     _delete_abandoned_drafts(copy)
     draft = copy.with_name(f"{copy.name}.{uuid.uuid4().hex}{_DRAFT}")
     try:
@@ -60,17 +62,19 @@ def _download(file: Location, version: str, copy: Path) -> None:
             file.copy_to(target)
             target.flush()
             os.fsync(target.fileno())
-        # Only an ETag, which is quoted, counts here: some servers give the time of the request as Last-Modified.
+        # Only an ETag, which is quoted, counts here: some servers give the time of the request as
+        # Last-Modified.
         if version.startswith('"') and file.version() != version:
             raise StorageError(f"{file} was replaced while it was being downloaded")
-        if not (version and copy.exists()):  # Another node may have finished first, and be reading its copy.
+        # Another node may have finished first, and be reading its copy.
+        if not (version and copy.exists()):
             draft.replace(copy)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _delete_abandoned_drafts(copy: Path) -> None:
-    """Delete what killed downloads of this file left. A draft that is still growing is another node's."""
+    """Delete what killed downloads of this file left. A recent draft may be another node's."""
     for draft in copy.parent.glob(f"{copy.name}.*{_DRAFT}"):
         with suppress(FileNotFoundError, PermissionError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
@@ -78,7 +82,7 @@ def _delete_abandoned_drafts(copy: Path) -> None:
 
 
 def from_other_store(url: str) -> Path:
-    """Returns a copy of a file at `r2://`, `hf://OWNER/MODEL` or another scheme of cached_path's."""
+    """Return a copy of a file at `r2://`, `hf://OWNER/MODEL` or another scheme of cached_path."""
     try:
         return cached_path.cached_path(url, quiet=True)
     except FileNotFoundError:

@@ -43,11 +43,16 @@ class WebLocation(Location):
         return get(address or self.url, headers)
 
     def _error_for(self, reply: requests.Response) -> StorageError:
-        return remote.error_for(reply.status_code, f"{self}: HTTP {reply.status_code} {reply.reason}", reply.headers)
+        message = f"{self}: HTTP {reply.status_code} {reply.reason}"
+        return remote.error_for(reply.status_code, message, reply.headers)
 
     @contextmanager
-    def _request(self, headers: dict[str, str], address: str | None = None) -> Iterator[requests.Response]:
-        """Yields the reply to a GET, by default of this file, whose body is not yet read."""
+    def _request(
+        self,
+        headers: dict[str, str],
+        address: str | None = None,
+    ) -> Iterator[requests.Response]:
+        """Yield the reply to a GET, by default of this file, whose body is not yet read."""
         try:
             with self._send(headers, address) as reply:
                 if not is_answered(reply):
@@ -61,11 +66,13 @@ class WebLocation(Location):
 
     @remote.retried
     def _get(self, start: int, length: int | None) -> tuple[bytes, Mapping[str, str]]:
-        with self._request({} if length is None else {"Range": f"bytes={start}-{start + length - 1}"}) as reply:
+        headers = {} if length is None else {"Range": f"bytes={start}-{start + length - 1}"}
+        with self._request(headers) as reply:
             if reply.status_code == _PAST_THE_END:
                 return b"", {"Content-Length": "0"}
             remote.check_range(self.url, start, reply.headers.get("Content-Range"))
-            # Only a reply that is the range is read to its end: any other may be the whole of a huge file.
+            # Only a reply that is the range is read to its end: any other may be the whole of a
+            # huge file.
             return reply.raw.read(None if reply.status_code == 206 else length), reply.headers
 
     @remote.retried
@@ -87,7 +94,8 @@ class WebLocation(Location):
     def stat(self) -> Stat:
         # A GET, because a presigned URL allows no HEAD.
         _, headers = self._get(0, 1)
-        size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
+        size = headers.get("Content-Range", "").rpartition("/")[2]
+        size = size or headers.get("Content-Length", "")
         if not size.isdecimal():
             raise StorageError(f"{self}: the server does not give the file's size")
         return Stat(int(size), _version_in(headers))
@@ -123,7 +131,7 @@ class HttpLocation(WebLocation):
 
     @property
     def parent(self) -> Self:
-        """The folder, with the password but without the query, which may be a signature of this file's name."""
+        """The folder, with the password but without the query, which may sign this file's name."""
         return type(self)(self.url.partition("?")[0].rstrip("/").rpartition("/")[0])
 
     def with_suffix(self, suffix: str, replacing: str = "") -> Self:

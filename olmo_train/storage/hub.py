@@ -16,7 +16,7 @@ class NotCachedError(StorageError):
 
 
 def is_hub_id(name: str) -> bool:
-    """Returns whether `name` is `[owner/]model[@revision]`, unless its first part is on disk or it ends like a file."""
+    """Return whether `name` is `[owner/]model[@revision]`, and not a local path or a file's name."""
     shaped = _HUB_ID.fullmatch(name) and not name.lower().endswith((".json", ".yaml"))
     return bool(shaped) and not Path(name.partition("/")[0]).exists()
 
@@ -53,7 +53,10 @@ def _download(repo: str, name: str) -> Path:
             raise StorageError(f"{message}; check the name and, if it is private or gated, {_LOG_IN}") from None
 
         is_unanswered = status != 404 and isinstance(error, errors.LocalEntryNotFoundError)
-        if is_unanswered and try_to_load_from_cache(repo_id, name, revision=revision or None) is not _CACHED_NO_EXIST:
-            raise NotCachedError(f"{repo} does not exist on disk, and its {name} is not cached ({reason})") from None
+        if is_unanswered:
+            cached = try_to_load_from_cache(repo_id, name, revision=revision or None)
+            if cached is not _CACHED_NO_EXIST:
+                message = f"{repo} does not exist on disk, and its {name} is not cached ({reason})"
+                raise NotCachedError(message) from None
         kind = MissingError if status == 404 or is_unanswered else StorageError
         raise kind(f"{repo} does not exist on disk, and the hub has no {name} for it ({reason})") from None

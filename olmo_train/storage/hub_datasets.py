@@ -1,4 +1,4 @@
-"""The read-only store of a dataset on the Hugging Face hub: `hf://datasets/OWNER/NAME[@REVISION]/PATH`."""
+"""Reads a dataset on the Hugging Face hub: `hf://datasets/OWNER/NAME[@REVISION]/PATH`."""
 
 import math
 import re
@@ -12,21 +12,31 @@ from huggingface_hub.utils import build_hf_headers
 
 from olmo_train.storage import http, remote
 from olmo_train.storage.http import WebLocation
-from olmo_train.storage.location import Location, MissingError, RangeIgnoredError, Stat, StorageError
+from olmo_train.storage.location import (
+    Location,
+    MissingError,
+    RangeIgnoredError,
+    Stat,
+    StorageError,
+)
 
 # As in huggingface_hub, any other revision that has a slash spells it %2F.
-_URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?", re.DOTALL)
+_URL = re.compile(
+    r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?",
+    re.DOTALL,
+)
 
 
-# The hub counts requests, but not those to the signed address on another host to which it redirects a large file.
+# The hub counts requests, but not those to the signed address on another host to which it redirects
+# a large file.
 _signed_addresses: dict[str, str] = {}  # by the file's address on the hub
-# A folder's listing answers the look-ups of sidecars that follow it: by endpoint and folder, its time and names.
+# A folder's listing answers later look-ups of sidecars. By endpoint and folder: its time and names.
 _listings: dict[tuple[str, str], tuple[float, set[str]]] = {}
 _LISTING_SECONDS = 300
 
 
 class _Parts(NamedTuple):
-    """Of a URL, each percent-encoded."""
+    """The parts of a dataset's URL, each percent-encoded."""
 
     repo: str
     revision: str
@@ -35,7 +45,8 @@ class _Parts(NamedTuple):
 
 class HubDatasetLocation(WebLocation):
     def parts(self) -> _Parts:
-        if not (match := _URL.fullmatch(self.url)):
+        match = _URL.fullmatch(self.url)
+        if not match:
             raise StorageError(
                 f"{self} is not of the form hf://datasets/OWNER/NAME[@REVISION]/PATH; "
                 "name a model or a tokenizer as OWNER/NAME[@REVISION]"
@@ -73,10 +84,12 @@ class HubDatasetLocation(WebLocation):
 
     def _is_absent_from_listing(self) -> bool:
         listed_at, names = _listings.get((constants.ENDPOINT, self.parent.url), (-math.inf, set()))
-        return time.monotonic() - listed_at < _LISTING_SECONDS and self.url.rpartition("/")[2] not in names
+        is_recent = time.monotonic() - listed_at < _LISTING_SECONDS
+        return is_recent and self.url.rpartition("/")[2] not in names
 
     def stat(self) -> Stat:
-        _signed_addresses.pop(self._address(), None)  # It leads to the content that the name had then.
+        # A signed address leads to the content that the name had when it was signed.
+        _signed_addresses.pop(self._address(), None)
         return super().stat()
 
     def version(self) -> str:
@@ -91,7 +104,8 @@ class HubDatasetLocation(WebLocation):
             super().copy_to(target)
 
     def _error_for(self, reply: requests.Response) -> StorageError:
-        status, code = reply.status_code, reply.headers.get("X-Error-Code")
+        status = reply.status_code
+        code = reply.headers.get("X-Error-Code")
         message = f"{self}: HTTP {status} {reply.headers.get('X-Error-Message', reply.reason)}"
         if code == "RevisionNotFound":
             return StorageError(f"{self}: the dataset has no revision {unquote(self.parts().revision)}")
@@ -99,15 +113,19 @@ class HubDatasetLocation(WebLocation):
             message += "; check the dataset's name and, if it is private or gated, HF_TOKEN"
         elif status == 429:
             message += "; the hub limits requests, and allows more with an HF_TOKEN"
-        # A missing dataset is neither a missing file nor an empty folder.
-        return StorageError(message) if code == "RepoNotFound" else remote.error_for(status, message, reply.headers)
+        if code == "RepoNotFound":  # That is neither a missing file nor an empty folder.
+            return StorageError(message)
+        return remote.error_for(status, message, reply.headers)
 
     @remote.retried
     def _list_page(self, marker: str | None) -> tuple[dict[str, bool], str | None]:
         repo, revision, path = self.parts()
-        address = f"{constants.ENDPOINT}/api/datasets/{repo}/tree/{revision}/{path.replace('/', '%2F')}".rstrip("/")
+        folder = path.replace("/", "%2F")
+        address = f"{constants.ENDPOINT}/api/datasets/{repo}/tree/{revision}/{folder}".rstrip("/")
         with self._request({}, f"{address}?{marker}" if marker else address) as reply:
-            names = {entry["path"].rpartition("/")[2]: entry["type"] == "directory" for entry in reply.json()}
+            names = {}
+            for entry in reply.json():
+                names[entry["path"].rpartition("/")[2]] = entry["type"] == "directory"
             # Only the link's query: a mirror may pass on a link to the hub itself.
             return names, urlsplit(reply.links.get("next", {}).get("url", "")).query
 

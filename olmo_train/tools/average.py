@@ -36,18 +36,29 @@ from olmo_train.tools import average_inputs as inputs
 SOURCES_FILE = "average.json"
 _SMALL_FILES = (SOURCES_FILE, CONFIG_FILE, TOKENIZER_FILE)
 _TENSOR_FILE = re.compile(r"model-\d+\.safetensors(\.sums)?")
-_FILE_BYTES = range(16 << 20, 512 << 20)  # A file is as large as the largest tensor, within these limits.
+# A file is as large as the largest tensor, within these limits.
+_MIN_FILE_BYTES = 16 << 20
+_MAX_FILE_BYTES = 512 << 20
 _SUM_VALUES = 1 << 20
 
 
 def chosen_folders(paths: Sequence[str], last: int | None) -> list[Location]:
-    """Return the step folder that each path names or, with `last`, that many of one run's newest, oldest first."""
-    require(last is None or (last > 0 and len(paths) == 1), "--last takes a count above 0, and one run folder")
+    """Return the step folder that each path names, or the `last` steps of a run, oldest first."""
+    require(
+        last is None or (last > 0 and len(paths) == 1),
+        "--last takes a count above 0, and one run folder",
+    )
     folders: list[Location] = []
     for path in map(locate, paths):
         found = candidates(path)
-        require(found, f"{path} holds no complete checkpoint of olmo_train's, and average takes no other kind")
-        require(len(found) >= (last or 1), f"--last is {last}, but {path} holds only {len(found)}; see checkpoint.keep")
+        require(
+            found,
+            f"{path} holds no complete checkpoint of olmo_train's, and average takes no other kind",
+        )
+        require(
+            len(found) >= (last or 1),
+            f"--last is {last}, but {path} holds only {len(found)}; see checkpoint.keep",
+        )
         folders += reversed(found[: last or 1])
     return folders
 
@@ -62,14 +73,24 @@ def average(
     allow_other_extra: bool = False,
 ) -> list[tuple[str, float]]:
     """Write the weighted mean to `out`, and return each checkpoint's name and share."""
-    require(len(weights) == len(folders), f"--weights has {len(weights)} numbers for {len(folders)} checkpoints")
-    require(min(weights) >= 0 and 0 < sum(weights) < math.inf, "--weights must be 0 or more, and not all 0")
+    require(
+        len(weights) == len(folders),
+        f"--weights has {len(weights)} numbers for {len(folders)} checkpoints",
+    )
+    require(
+        min(weights) >= 0 and 0 < sum(weights) < math.inf,
+        "--weights must be 0 or more, and not all 0",
+    )
     leftovers = _leftovers(out)
     in_a_run = step_of_folder(out.name) is not None and candidates(out.parent)
-    require(not in_a_run, f"{out} would be taken for a step of the run in {out.parent}; give it another name")
+    require(
+        not in_a_run,
+        f"{out} would be taken for a step of the run in {out.parent}; give it another name",
+    )
 
     checkpoints = [Checkpoint(folder, read_manifest(folder)) for folder in folders]
-    shares = [(checkpoint, weight / sum(weights)) for checkpoint, weight in zip(checkpoints, weights, strict=True)]
+    total = sum(weights)
+    shares = list(zip(checkpoints, [weight / total for weight in weights], strict=True))
     contributing = [checkpoint for checkpoint, share in shares if share]
 
     if not allow_other_extra:
@@ -97,9 +118,10 @@ def average(
 
 
 def _leftovers(out: Location) -> list[str]:
-    """Return the files that a killed `average` left in `out`, and refuse a folder that holds anything else.
+    """Return the files that a killed `average` left in `out`. Refuse a folder with any others.
 
-    An average begins with `SOURCES_FILE` and ends with the manifest, so a killed one has the first and not the last.
+    An average begins with `SOURCES_FILE` and ends with the manifest, so a killed one has the first
+    and not the last.
     """
     names = out.children()
     whole = [name for name in names if not name.endswith(".unfinished")]
@@ -111,55 +133,68 @@ def _leftovers(out: Location) -> list[str]:
 
 
 def _discard(out: Location, names: list[str]) -> None:
-    """Delete an unfinished average, and its `SOURCES_FILE` last, so that a kill here does not block a rerun either."""
+    """Delete an unfinished average.
+
+    `SOURCES_FILE` goes last, so that a kill here allows a rerun.
+    """
     out.delete([name for name in names if name != SOURCES_FILE])
     out.delete([name for name in names if name == SOURCES_FILE])
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Return the model's tensors, saved buffers too, with their shapes and dtypes but no storage."""
+    """Return the model's tensors and saved buffers on `meta`, with their shapes and dtypes."""
     manifest = checkpoint.manifest
     dtypes = {code: dtype for dtype, code in DTYPE_CODES.items()}
     tensors = {}
     with torch.device("meta"):
         if not manifest.tensors:  # Version 1 lists none, and has no plug-ins.
-            return {name: tensor.detach() for name, tensor in Transformer(manifest.model).named_parameters()}
+            parameters = Transformer(manifest.model).named_parameters()
+            return {name: tensor.detach() for name, tensor in parameters}
         for name, stored in manifest.tensors["model"].items():
             pieces = manifest.splits[stored.split]
-            code = checkpoint._header(file_name("model", pieces[0].rank))[0][name]["dtype"] if pieces else "F32"
+            code = "F32"
+            if pieces:
+                header = checkpoint._header(file_name("model", pieces[0].rank))[0]
+                code = header[name]["dtype"]
             tensors[name] = torch.empty(stored.shape, dtype=dtypes[code])
     return tensors
 
 
 def _files(tensors: dict[str, Tensor]) -> Iterator[dict[str, Piece]]:
-    """Yield the pieces of each file, without storage. A tensor that is larger than a file is cut by rows."""
-    limit = min(max(_FILE_BYTES.start, *(tensor.nbytes for tensor in tensors.values())), _FILE_BYTES.stop)
+    """Yield the pieces of each file, on `meta`. A tensor larger than a file is cut by rows."""
+    largest = max((tensor.nbytes for tensor in tensors.values()), default=0)
+    limit = min(max(largest, _MIN_FILE_BYTES), _MAX_FILE_BYTES)
+
     pieces: dict[str, Piece] = {}
     for name, tensor in tensors.items():
         step = max(1, limit * len(tensor) // max(1, tensor.nbytes))
         for first in range(0, max(1, len(tensor)), step):
             rows = tensor[first : first + step]
-            if pieces and (name in pieces or sum(p.local.nbytes for p in pieces.values()) + rows.nbytes > limit):
+            filled = sum(piece.local.nbytes for piece in pieces.values())
+            if pieces and (name in pieces or filled + rows.nbytes > limit):
                 yield pieces
                 pieces = {}
-            pieces[name] = Piece(rows, (first, *[0] * (tensor.ndim - 1)), tuple(tensor.shape))
+            offsets = (first,) + (0,) * (tensor.ndim - 1)
+            pieces[name] = Piece(rows, offsets, tuple(tensor.shape))
     yield pieces
 
 
 def _fill_with_mean(shares: list[tuple[Checkpoint, float]], name: str, target: Piece) -> None:
-    """Sum in fp64, a few rows at a time. Whole numbers and booleans have no mean, and are the first checkpoint's."""
+    """Fill `target` with the weighted mean, summed in fp64 a few rows at a time."""
     if not (target.local.is_floating_point() or target.local.is_complex()):
-        shares[0][0].fill("model", {name: target})
+        # Integers and booleans have no mean, so they are the first checkpoint's.
+        first_checkpoint, _ = shares[0]
+        first_checkpoint.fill("model", {name: target})
         return
+
     step = max(1, _SUM_VALUES // max(1, math.prod(target.shape[1:])))
     for first in range(0, len(target.local), step):
         rows = target.local[first : first + step]
+        offsets = (target.offsets[0] + first, *target.offsets[1:])
         total = torch.zeros(rows.shape, dtype=torch.promote_types(rows.dtype, torch.float64))
         for checkpoint, share in shares:
             if share:
-                checkpoint.fill(
-                    "model", {name: Piece(rows, (target.offsets[0] + first, *target.offsets[1:]), target.shape)}
-                )
+                checkpoint.fill("model", {name: Piece(rows, offsets, target.shape)})
                 total.add_(rows, alpha=share)
         rows.copy_(total)
 
@@ -198,12 +233,16 @@ def _write(
     manifest = with_shares(_manifest([checkpoint.manifest for checkpoint, _ in shares]), stored)
     manifest.files |= {name: FileRecord.of(data) for name, data in small.items()}
     if tokenizer:
-        manifest = replace(manifest, eos_token_id=tokenizer.eos_id, tokenizer_extras=tokenizer.extras)
+        manifest = replace(
+            manifest,
+            eos_token_id=tokenizer.eos_id,
+            tokenizer_extras=tokenizer.extras,
+        )
     create(MANIFEST, manifest.encode())
 
 
 def _manifest(manifests: list[Manifest]) -> Manifest:
-    """Return the first manifest without an optimizer, and as far on as the one that has seen the most tokens."""
+    """Return the first manifest, with no optimizer and the progress of the one furthest on."""
     furthest = max(manifests, key=lambda manifest: manifest.progress.tokens)
     return replace(
         manifests[0],

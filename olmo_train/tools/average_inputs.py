@@ -18,26 +18,36 @@ from olmo_train.config.variables import references_in
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.data.tokenizer_extras import Extras
 
-# Independent random starts stay near 0 however they are trained, since no unit of one has a partner in the other.
+# Independent random starts stay near 0 however they are trained, since no unit of one has a partner
+# in the other.
 LEAST_CORRELATION = 0.1
 _COMPARED_MATRICES = 32
 _COMPARED_VALUES = 1 << 16  # of each matrix
 
 
-def _require_alike(what: str, described: list[tuple[str, Mapping[str, object]]], advice: str = "") -> None:
-    """Refuse the first checkpoint whose description differs from the first one's. Each comes with its name."""
+def _require_alike(
+    what: str,
+    described: list[tuple[str, Mapping[str, object]]],
+    advice: str = "",
+) -> None:
+    """Refuse any checkpoint whose description differs from the first one's. Each has its name."""
     first_name, first = described[0]
     for name, values in described[1:]:
         changes = list(differences(dict(first), dict(values)).items())[:5]
-        listed = "; ".join(f"{key} is {one} in one and {other} in the other" for key, (one, other) in changes)
+        listed = "; ".join(f"{key} is {a} in one and {b} in the other" for key, (a, b) in changes)
         require(not changes, f"{first_name} and {name} have different {what}: {listed}{advice}")
 
 
 def require_same_extra(checkpoints: list[Checkpoint]) -> None:
     advice = ". If no part of the model reads that, pass --allow-other-extra to keep the first one's"
-    _require_alike("settings for plug-ins", [(c.name, {"extra": c.manifest.extra}) for c in checkpoints], advice)
+    _require_alike(
+        "settings for plug-ins",
+        [(c.name, {"extra": c.manifest.extra}) for c in checkpoints],
+        advice,
+    )
 
-    # Text from the environment is saved as a reference and a salted hash, which only the value itself can match.
+    # Text from the environment is saved as a reference and a salted hash, which only the value
+    # itself can match.
     for checkpoint in checkpoints:
         for reference in references_in(checkpoint.model.extra):
             hashes = {c.manifest.references.get(reference) for c in checkpoints}
@@ -49,8 +59,11 @@ def require_same_extra(checkpoints: list[Checkpoint]) -> None:
 
 
 def require_same_architecture(checkpoints: list[Checkpoint]) -> None:
-    models = [(c.name, {"model": c.model.architecture() | c.model.context_settings()}) for c in checkpoints]
-    _require_alike("architectures", [*models])
+    described: list[tuple[str, Mapping[str, object]]] = []
+    for checkpoint in checkpoints:
+        settings = checkpoint.model.architecture() | checkpoint.model.context_settings()
+        described.append((checkpoint.name, {"model": settings}))
+    _require_alike("architectures", described)
 
 
 def require_same_shapes(checkpoints: list[Checkpoint], tensors: list[dict[str, Tensor]]) -> None:
@@ -67,13 +80,19 @@ def _first_rows(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Tensor:
 
 
 def correlation(one: Checkpoint, other: Checkpoint, tensors: dict[str, Tensor]) -> float:
-    """Return the median, over matrices from all depths, of the correlation between two checkpoints' values."""
-    matrices = [name for name, t in tensors.items() if t.ndim >= 2 and t.numel() > 1 and t.is_floating_point()]
+    """Return the median correlation of two checkpoints' matrices, sampled from all depths."""
+    matrices = [
+        name
+        for name, tensor in tensors.items()
+        if tensor.ndim >= 2 and tensor.numel() > 1 and tensor.is_floating_point()
+    ]
     stride = max(1, math.ceil(len(matrices) / _COMPARED_MATRICES))
 
     found = []
     for name in matrices[::stride]:
-        pair = torch.stack([_first_rows(checkpoint, name, tensors[name]) for checkpoint in (one, other)])
+        ours = _first_rows(one, name, tensors[name])
+        theirs = _first_rows(other, name, tensors[name])
+        pair = torch.stack([ours, theirs])
         value = torch.corrcoef(pair)[0, 1].item()
         if not math.isnan(value):  # A matrix that is still all zeros says nothing.
             found.append(value)
@@ -83,7 +102,8 @@ def correlation(one: Checkpoint, other: Checkpoint, tensors: dict[str, Tensor]) 
 def require_shared_start(checkpoints: list[Checkpoint], tensors: dict[str, Tensor]) -> None:
     """Refuse unrelated weights, whose mean is worse than any of them.
 
-    The weights decide and not a record, since a common start may lie behind an export, a hub model or another trainer.
+    The weights decide and not a record, since a common start may lie behind an export, a hub model
+    or another trainer.
     """
     for one, other in pairwise(checkpoints):
         value = correlation(one, other, tensors)
@@ -116,13 +136,25 @@ def _template(tokenizer: Tokenizer) -> object:
     return tokenizer.extras.settings.get("chat_template")
 
 
-def merged_tokenizer(checkpoints: list[Checkpoint], template_from: Checkpoint | None) -> Tokenizer | None:
-    """Return the tokenizer of the input that has the chat template, or else the first. The others fill its gaps."""
-    named = [(c.name, tokenizer) for c in checkpoints if (tokenizer := c.tokenizer())]
+def merged_tokenizer(
+    checkpoints: list[Checkpoint],
+    template_from: Checkpoint | None,
+) -> Tokenizer | None:
+    """Return the tokenizer that has the chat template, or else the first. Others fill its gaps."""
+    named = []
+    for checkpoint in checkpoints:
+        tokenizer = checkpoint.tokenizer()
+        if tokenizer:
+            named.append((checkpoint.name, tokenizer))
+    with_template = [(name, tokenizer) for name, tokenizer in named if _template(tokenizer)]
+
     if template_from:
         chosen = template_from.tokenizer()
-        require(chosen and _template(chosen), f"--template-from: {template_from.name} has no chat template")
-    elif with_template := [(name, tokenizer) for name, tokenizer in named if _template(tokenizer)]:
+        require(
+            chosen and _template(chosen),
+            f"--template-from: {template_from.name} has no chat template",
+        )
+    elif with_template:
         first_name, chosen = with_template[0]
         for name, tokenizer in with_template[1:]:
             require(
@@ -134,5 +166,6 @@ def merged_tokenizer(checkpoints: list[Checkpoint], template_from: Checkpoint | 
     if chosen is None:
         return None
 
-    agreeing = [tokenizer.extras for _, tokenizer in named if _template(tokenizer) in (None, _template(chosen))]
+    no_other_template = (None, _template(chosen))
+    agreeing = [own.extras for _, own in named if _template(own) in no_other_template]
     return replace(chosen, extras=reduce(Extras.over, agreeing, chosen.extras))

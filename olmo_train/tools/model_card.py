@@ -1,4 +1,4 @@
-"""The README.md of an export. It is meant to be published, so it names no path, URL, bucket or run."""
+"""The README.md of an export. It will be published, so it names no path, URL, bucket or run."""
 
 import json
 import math
@@ -26,7 +26,7 @@ _LOSS = "train/CrossEntropyLoss"
 
 
 def _label(name: str) -> str:
-    """Returns a name that the user chose as Markdown code, unless it is a path or a URL."""
+    """Return a name that the user chose as Markdown code, unless it is a path or a URL."""
     if re.search(r"[/\\]", name):
         return "(a path)"
     return "`" + re.sub(r"[^\w .+-]", "_", name) + "`"
@@ -51,44 +51,51 @@ def _sources(checkpoint: Checkpoint) -> str:
 
 
 def _logged_rows(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
-    """Yields the metrics of the checkpoint's run, if its run folder is there."""
+    """Yield the metrics of the checkpoint's run, if its run folder is there."""
     if step_of_folder(checkpoint.folder.name) == checkpoint.manifest.progress.step:
-        with suppress(MissingError, DeniedError), (checkpoint.folder.parent / METRICS_FILE).open() as lines:
+        file = checkpoint.folder.parent / METRICS_FILE
+        with suppress(MissingError, DeniedError), file.open() as lines:
             yield from parse_rows(lines)
 
 
 def logged_losses(checkpoint: Checkpoint) -> dict[int, float]:
-    """Returns the finite losses of the checkpoint's whole run, by step."""
+    """Return the finite losses of the checkpoint's whole run, by step."""
     losses = ((row["step"], row.get(_LOSS)) for row in _logged_rows(checkpoint))
     return {step: loss for step, loss in losses if isinstance(loss, float) and math.isfinite(loss)}
 
 
 def _final_metrics(checkpoint: Checkpoint) -> dict[str, tuple[float, int]]:
-    """Returns the last loss and evaluations up to the checkpoint, each with its step."""
+    """Return the last loss and evaluations up to the checkpoint, each with its step."""
     step = checkpoint.manifest.progress.step
     latest: dict[str, tuple[float, int]] = {}
     for row in takewhile(lambda row: row["step"] <= step, _logged_rows(checkpoint)):
-        wanted = (key for key in row if key == _LOSS or key.startswith("eval/"))
-        latest |= {key: (row[key], row["step"]) for key in wanted if isinstance(row[key], int | float)}
+        for key, value in row.items():
+            is_wanted = key == _LOSS or key.startswith("eval/")
+            if is_wanted and isinstance(value, int | float):
+                latest[key] = (value, row["step"])
     return latest
 
 
 def _metric_label(key: str) -> str:
-    """Returns a key such as eval/LABEL/acc, of which the user chose the middle, as Markdown."""
+    """Return a key such as eval/LABEL/acc, of which the user chose the middle, as Markdown."""
     group, _, rest = key.partition("/")
     return " ".join(_label(part) for part in (group, *rest.rsplit("/", 1)))
 
 
 def _training(checkpoint: Checkpoint) -> list[str]:
-    manifest, config = checkpoint.manifest, saved_config(checkpoint)
-    summary = (
-        f"{manifest.progress.tokens:,} tokens in {manifest.progress.step:,} steps, in sequences of {manifest.seq_len:,}"
-    )
-    summary += f", with {_label(manifest.optimizer)}." if manifest.optimizer else ". It is an average of checkpoints."
+    manifest = checkpoint.manifest
+    config = saved_config(checkpoint)
+    summary = f"{manifest.progress.tokens:,} tokens in {manifest.progress.step:,} steps"
+    summary += f", in sequences of {manifest.seq_len:,}"
+    if manifest.optimizer:
+        summary += f", with {_label(manifest.optimizer)}."
+    else:
+        summary += ". It is an average of checkpoints."
     if config and config.load_path and not manifest.progress.origin:
         summary += " It began from the weights of an earlier model, whose training is not counted here."
     elif manifest.progress.origin:
         summary += f" The first {manifest.progress.origin:,} steps were those of an earlier run."
+
     parts = ["## Training", summary, _sources(checkpoint)]
     if metrics := _final_metrics(checkpoint):
         rows = [(_metric_label(key), f"{value:.4f}", f"{step:,}") for key, (value, step) in metrics.items()]
@@ -97,12 +104,15 @@ def _training(checkpoint: Checkpoint) -> list[str]:
 
 
 def write_model_card(weights: Weights, folder: Location) -> None:
-    """Describes the model that was exported to `folder`. A README.md of the user's own stays."""
-    file, config = folder / CARD_FILE, json.loads((folder / "config.json").read())
+    """Describe the model that was exported to `folder`. A README.md of the user's own stays."""
+    file = folder / CARD_FILE
+    config = json.loads((folder / "config.json").read())
     if file.exists() and _MARK.encode() not in file.read():
         say(f"Kept {file}, which export did not write")
         return
+
     title = f"# {config['architectures'][0]} with {weights.model.n_parameters:,} parameters"
     parts = [_FRONT_MATTER, _MARK, title, "## Architecture", _architecture(config)]
-    parts += _training(weights) if isinstance(weights, Checkpoint) else []
+    if isinstance(weights, Checkpoint):
+        parts += _training(weights)
     file.write("\n\n".join(parts).encode() + b"\n")

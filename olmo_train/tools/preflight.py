@@ -41,44 +41,48 @@ class Cluster:
 
     @property
     def machine(self) -> Machine:
-        """With no card, one that refuses only what any machine with these ranks would."""
+        """The machine to check against. With no card, it refuses only what any machine would."""
         node_size = min(self.devices, self.devices_per_node)
         if self.card is None:
             return Machine(self.devices, node_size, "cpu", math.inf)
-        return Machine(self.devices, node_size, "cuda", CARDS[self.card].memory_bytes, float8=CARDS[self.card].float8)
+        card = CARDS[self.card]
+        return Machine(self.devices, node_size, "cuda", card.memory_bytes, float8=card.float8)
 
 
 class Preflight:
-    def __init__(self, tree: dict[str, Any], cluster: Cluster, offline: bool, plan_layouts: bool = False) -> None:
+    """Runs every check when it is made, and leaves the results in `facts` and `problems`."""
+
+    def __init__(
+        self,
+        tree: dict[str, Any],
+        cluster: Cluster,
+        offline: bool,
+        plan_layouts: bool = False,
+    ) -> None:
         knows_model = not (offline and model_comes_from_load_path(tree))
-        require(knows_model or not cluster.card, "--card needs the model in load_path, which --offline does not open")
-        config = RunConfig.from_dict(tree if knows_model else tree | {"model": _STAND_IN_MODEL}, offline=offline)
-        self.config, self.cluster = config, cluster
+        require(
+            knows_model or not cluster.card,
+            "--card needs the model in load_path, which --offline does not open",
+        )
+        if not knows_model:
+            tree = tree | {"model": _STAND_IN_MODEL}
+        config = RunConfig.from_dict(tree, offline=offline)
+
+        self.config = config
+        self.cluster = cluster
         self.problems: list[str] = []
-        self.facts: dict[str, Any] = {"run_name": config.run_name, "parameters": None, "active_parameters": None}
-        self.facts |= {"steps": None, "tokens": None}
-        if knows_model:
-            self.facts |= {"parameters": config.model.n_parameters, "active_parameters": config.model.active_parameters}
+        self.facts: dict[str, Any] = {
+            "run_name": config.run_name,
+            "parameters": config.model.n_parameters if knows_model else None,
+            "active_parameters": config.model.active_parameters if knows_model else None,
+            "steps": None,
+            "tokens": None,
+        }
         self._start_progress: Progress | None = None
         self._tokenizer: Tokenizer | None = None
+
         stream = None if offline else self._open_everything()
-        schedule = config.optim.schedule
-        spans = (config.train.duration, schedule.warmup, schedule.length, schedule.decay, config.optim.clip_warmup)
-        plan = Plan(config, stream.epoch_size if stream else 1, self._start_progress)
-        unknown_units = ["epochs"] * (not stream) + ["xC"] * (not knows_model)
-        if parse_span(config.train.duration).unit not in unknown_units:
-            self.facts |= {"steps": plan.steps, "tokens": plan.tokens_after(plan.steps)}
-            if knows_model:
-                self._attempt(lambda: self._storage(plan))
-        if all(parse_span(span or 0).unit not in unknown_units for span in spans):
-            first = self._start_progress.step + 1 if self._start_progress else 1
-            steps = {
-                first,
-                plan.warmup_step,
-                plan.decay_step or first,
-                *(plan.steps * quarter // 4 for quarter in (1, 2, 3, 4)),
-            }
-            self.facts["learning_rates"] = {s: plan.learning_rate(s) for s in sorted(steps) if first <= s <= plan.steps}
+        self._check_schedule(stream, knows_model)
         if stream:
             self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
         if stream and stream.reader.has_chats:
@@ -89,18 +93,54 @@ class Preflight:
         else:
             self._attempt(lambda: Callbacks(config))
         if knows_model:
-            self._will_it_export()
+            self._check_export()
             self._attempt(self._plan_layouts if plan_layouts else self._set_up)
 
+    def _check_schedule(self, stream: Stream | None, knows_model: bool) -> None:
+        """Work out the run's length, storage and learning rates, as far as their units are known."""
+        config = self.config
+        plan = Plan(config, stream.epoch_size if stream else 1, self._start_progress)
+        unknown_units = []
+        if not stream:
+            unknown_units.append("epochs")
+        if not knows_model:
+            unknown_units.append("xC")
+
+        if parse_span(config.train.duration).unit not in unknown_units:
+            self.facts |= {"steps": plan.steps, "tokens": plan.tokens_after(plan.steps)}
+            if knows_model:
+                self._attempt(lambda: self._storage(plan))
+
+        schedule = config.optim.schedule
+        spans = (
+            config.train.duration,
+            schedule.warmup,
+            schedule.length,
+            schedule.decay,
+            config.optim.clip_warmup,
+        )
+        if all(parse_span(span or 0).unit not in unknown_units for span in spans):
+            self.facts["learning_rates"] = self._learning_rates(plan)
+
+    def _learning_rates(self, plan: Plan) -> dict[int, float]:
+        """Return the rate at the first step, where the schedule turns, and at each quarter."""
+        first = self._start_progress.step + 1 if self._start_progress else 1
+        quarters = [plan.steps * quarter // 4 for quarter in (1, 2, 3, 4)]
+        steps = sorted({first, plan.warmup_step, plan.decay_step or first, *quarters})
+        return {step: plan.learning_rate(step) for step in steps if first <= step <= plan.steps}
+
     def _attempt(self, check: Callable[[], T]) -> T | None:
+        """Return what a check returns, or record its problem and return None."""
         try:
             return check()
         except UserError as error:
-            self.problems += [str(error)] * (str(error) not in self.problems)
+            if str(error) not in self.problems:
+                self.problems.append(str(error))
             return None
 
     def _try_plugins(self, packed: bool) -> None:
-        from olmo_train.train.start.plugin_check import plugin_problems  # It loads torch, as a plug-in has.
+        # It loads torch, as any plug-in already has.
+        from olmo_train.train.start.plugin_check import plugin_problems
 
         found = plugin_problems(self.config, packed=packed)
         self.problems += [problem for problem in found if problem not in self.problems]
@@ -116,23 +156,30 @@ class Preflight:
 
         config = self.config
         for source in config.data.named_sources.values():
-            files = [file for path in source.paths for file in self._attempt(partial(expand, [path])) or []]
-            with ThreadPoolExecutor(32) as pool:
-                checks = (partial(self._sample, file, source.dtype or config.data.dtype) for file in files)
-                list(pool.map(self._attempt, checks))
+            self._sample_files(source.paths, source.dtype or config.data.dtype)
         stream = self._attempt(lambda: inputs.open_stream(config))
-        tokenizer = self._attempt(lambda: inputs.find_tokenizer(config, stream.files if stream else []))
+        files = stream.files if stream else []
+        tokenizer = self._attempt(lambda: inputs.find_tokenizer(config, files))
         self._attempt(self._probe)
-        if stream and (start := self._attempt(lambda: StartFinder(config, stream, tokenizer, Hosts()).start())):
+
+        start = None
+        if stream:
+            start = self._attempt(lambda: StartFinder(config, stream, tokenizer, Hosts()).start())
+        if start:
             self.facts["start"] = {"from": start.description, "step": start.progress.step}
             self.facts["changes"] = [asdict(change) for change in start.changes]
-            deletion_warning = locate(config.save_folder).deletion_warning()
-            self.facts["warnings"] = [*start.warnings, deletion_warning] if deletion_warning else start.warnings
-            self.problems += [start.refusal] if start.refusal else []
-            tokenizer, self._start_progress = start.tokenizer, start.progress
-        elif not stream and (load_path := config.load_path):
+            self.facts["warnings"] = list(start.warnings)
+            if deletion_warning := locate(config.save_folder).deletion_warning():
+                self.facts["warnings"].append(deletion_warning)
+            if start.refusal:
+                self.problems.append(start.refusal)
+            tokenizer = start.tokenizer
+            self._start_progress = start.progress
+        elif not stream and config.load_path:
+            load_path = config.load_path
             self._attempt(lambda: use_weights(load_path, lambda weights: weights.model))
         self._tokenizer = tokenizer
+
         self._attempt(lambda: inputs.masking_eos_id(config, tokenizer))
         for kind, label in evaluators.evaluator_names(config):
             self._attempt(partial(evaluators.check_evaluator, kind, label, config, tokenizer))
@@ -141,35 +188,51 @@ class Preflight:
             self.problems.append("W&B has no key: set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")
         return stream
 
+    def _sample_files(self, paths: list[str], dtype: str | None) -> None:
+        files = []
+        for path in paths:
+            files += self._attempt(partial(expand, [path])) or []
+        checks = [partial(self._sample, file, dtype) for file in files]
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(self._attempt, checks))
+
     def _sample(self, location: Location, dtype: str | None) -> None:
-        """Looks at the start and the end of a file, and at a few places between."""
+        """Read the start and the end of a file, and a few places between."""
         vocab_size = self.config.model.vocab_size
         file = open_token_file(location, dtype, vocab_size)
         count = min(file.n_tokens, _WINDOW_TOKENS)
-        chance, last = random.Random(file.n_tokens), file.n_tokens - count
-        for offset in (
-            sorted({0, last, *(chance.randint(0, last) for _ in range(_WINDOWS_A_FILE - 2))}) if count else ()
-        ):
+        if not count:
+            return
+
+        rng = random.Random(file.n_tokens)
+        last = file.n_tokens - count
+        between = [rng.randint(0, last) for _ in range(_WINDOWS_A_FILE - 2)]
+        for offset in sorted({0, last, *between}):
             file.read(offset, count, vocab_size)
 
     def _probe(self) -> None:
+        """Check that `save_folder` can be written, and remove any folder that this creates."""
         run = locate(self.config.save_folder)
-        made = [p for p in (run.path, *run.path.parents) if not p.exists()] if isinstance(run, LocalLocation) else []
+        made = []
+        if isinstance(run, LocalLocation):
+            made = [path for path in (run.path, *run.path.parents) if not path.exists()]
         probe_folder(run)
         for folder in made:
             locate(folder).remove_if_empty()
 
     def _storage(self, plan: Plan) -> None:
-        policy, last = self.config.checkpoint, plan.last_step
+        policy = self.config.checkpoint
+        last = plan.last_step
         permanent = last // policy.permanent_every if policy.permanent_every else 0
-        permanent += plan.decay_step is not None and plan.decay_step < last
-        saves = -(-last // policy.every) if policy.every else 1
+        if plan.decay_step is not None and plan.decay_step < last:
+            permanent += 1
+        saves = math.ceil(last / policy.every) if policy.every else 1
         if policy.keep and (policy.every_minutes or saves > policy.keep):
             saves = policy.keep + 1  # The oldest goes only when the next is complete.
         size = 4 * (self.config.model.n_parameters + count_parameters(self.config).moments)
         self.facts |= {"checkpoint_bytes": size, "storage_bytes": size * (saves + permanent)}
 
-    def _will_it_export(self) -> None:
+    def _check_export(self) -> None:
         model = self.config.model
         try:
             self.facts["exports_as"] = exported_family(model, self._tokenizer)
@@ -179,16 +242,20 @@ class Preflight:
             self.facts.setdefault("warnings", []).append(f"this model will not export: {error}")
 
     def _plan_layouts(self) -> None:
-        """Takes the place of the config's own layout, which need not fit."""
+        """Rank the layouts that fit, in place of checking the config's own, which need not."""
         cluster = self.cluster
-        self.facts["plans"] = [
-            plan._asdict() for plan in rank_plans(self.config, cluster.machine, CARDS[cluster.card or ""])
-        ]
-        require(self.facts["plans"], f"no layout of this run fits {cluster.devices} × {cluster.card}; try more devices")
+        plans = rank_plans(self.config, cluster.machine, CARDS[cluster.card or ""])
+        self.facts["plans"] = [plan._asdict() for plan in plans]
+        require(
+            self.facts["plans"],
+            f"no layout of this run fits {cluster.devices} × {cluster.card}; try more devices",
+        )
 
     def _set_up(self) -> None:
         """Make the choices that `train` would make, by the same code."""
-        config, cluster, machine = self.config, self.cluster, self.cluster.machine
+        config = self.config
+        cluster = self.cluster
+        machine = self.cluster.machine
         chosen = setup.choose_setup(config, machine, self.facts["tokens"] or 0)
         self.facts["padding"] = list(setup.padding_notes(config, chosen))
         if cluster.card is None:
@@ -205,6 +272,7 @@ class Preflight:
         }
         if self.facts["tokens"] is not None:
             flops = self.facts["tokens"] * config.model.flops_per_token(config.data.seq_len)
-            self.facts["wall_seconds"] = flops / (cluster.devices * CARDS[cluster.card].peak_flops * cluster.mfu)
+            flops_per_second = cluster.devices * CARDS[cluster.card].peak_flops * cluster.mfu
+            self.facts["wall_seconds"] = flops / flops_per_second
         if problem := setup.memory_problem(config, machine, chosen):
             self.problems.append(problem)

@@ -1,9 +1,10 @@
-"""Draws charts as self-contained figures: the parts that all share, and those that overlay the runs."""
+"""Draws charts as self-contained figures: the shared parts, and the charts that overlay runs."""
 
 import base64
 import io
+import math
 from html import escape
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,10 +12,18 @@ from olmo_train.metrics.ledger import ACTIVITIES
 from olmo_train.tools.report.runs import EVENTS, GRAD_NORM, PEAKS, Run
 
 MAX_POINTS = 2000
+_MAX_EVENT_MARKS = 300
+_SETTINGS = {
+    # A run's name is text, even with a $ in it. The browser sets it, so any script will do.
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 def thin(curve: np.ndarray, limit: int = MAX_POINTS) -> np.ndarray:
-    """Keeps the lowest and the highest point of each stretch, so that no spike is lost."""
+    """Keep the lowest and the highest point of each stretch, so that no spike is lost."""
     curve = curve[np.isfinite(curve[:, 1])]
     if len(curve) <= limit:
         return curve
@@ -28,19 +37,21 @@ def figure(title: str, draw: Any, height: float = 3.2) -> str:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    # A run's name is text, even with a $ in it. The browser sets it, so any script will do.
-    with rc_context(
-        {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    svg = io.BytesIO()
+    with rc_context(cast(Any, _SETTINGS)):
         canvas = Figure(figsize=(6.4, height), layout="constrained")
         draw(canvas.subplots())
-        canvas.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None, "Type": None})
+        canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-    return f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
+    caption = escape(title)
+    image = f'<img alt="{caption}" src="{source}">'
+    return f"<figure><figcaption>{caption}</figcaption>{image}</figure>"
 
 
 def short(name: str) -> str:
-    return "".join(filter(str.isprintable, name if len(name) <= 40 else f"{name[:18]}…{name[-21:]}"))
+    if len(name) > 40:
+        name = f"{name[:18]}…{name[-21:]}"
+    return "".join(filter(str.isprintable, name))
 
 
 def line_style(index: int) -> dict[str, str]:
@@ -48,7 +59,7 @@ def line_style(index: int) -> dict[str, str]:
 
 
 def add_legend(axes: Any, handles: list[tuple[Any, ...]], outside: bool = False) -> None:
-    """`handles` holds (artist, label). A long legend goes beside the chart, where it hides nothing."""
+    """Add a legend of (artist, label) pairs. A long one goes beside the chart, to hide nothing."""
     if len(handles) > 20:
         handles = [*handles[:19], (*axes.plot([], [], " "), f"and {len(handles) - 19} more")]
     beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 7, "labelspacing": 0.35}
@@ -76,28 +87,45 @@ def against_tokens(axes: Any) -> None:
     axes.grid(alpha=0.25)
 
 
-def draw_curves(axes: Any, runs: list[Run], key: str) -> None:
-    handles = {}
-    for index, run in enumerate(runs):
-        curve, colour = thin(run.curves.get(key, np.empty((0, 2)))), f"C{index % 10}"
-        [handles[index, short(run.name)]] = axes.plot(
-            *curve.T, lw=1.1, marker="." * (len(curve) < 30), **line_style(index)
+def _draw_events(axes: Any, run: Run, colour: str) -> dict[str, Any]:
+    """Mark a run's config changes, restarts, skips and rollbacks. Return the artists by label."""
+    artists = {}
+    for tokens in {change.tokens for change in run.changes}:
+        artists["config change"] = axes.axvline(tokens, color=colour, lw=0.8, ls="--")
+
+    for row, (counter, (name, marker)) in enumerate(EVENTS.items()):
+        at = run.events.get(counter)
+        if not at:
+            continue
+        at = at[:: math.ceil(len(at) / _MAX_EVENT_MARKS)]
+        heights = [0.03 + 0.05 * row] * len(at)
+        [artists[name]] = axes.plot(
+            at,
+            heights,
+            color=colour,
+            marker=marker,
+            ls="",
+            mfc="none",
+            transform=axes.get_xaxis_transform(),
         )
-        if (peaks := run.curves.get(PEAKS.get(key, ""))) is not None:
-            axes.plot(*thin(peaks).T, color=colour, lw=0.6, alpha=0.35)
-        for tokens in {change.tokens for change in run.changes}:
-            handles[-1, "config change"] = axes.axvline(tokens, color=colour, lw=0.8, ls="--")
-        for height, (counter, (name, marker)) in enumerate(EVENTS.items()):
-            if at := run.events.get(counter):
-                at = at[:: -(-len(at) // 300)]
-                style = {
-                    "color": colour,
-                    "marker": marker,
-                    "ls": "",
-                    "mfc": "none",
-                    "transform": axes.get_xaxis_transform(),
-                }
-                [handles[-1, name]] = axes.plot(at, [0.03 + 0.05 * height] * len(at), **style)
+    return artists
+
+
+def draw_curves(axes: Any, runs: list[Run], key: str) -> None:
+    handles = {}  # by the run's index, or -1 for what all runs share, and the label
+    for index, run in enumerate(runs):
+        curve = thin(run.curves.get(key, np.empty((0, 2))))
+        style = line_style(index)
+        marker = "." if len(curve) < 30 else ""
+        [line] = axes.plot(*curve.T, lw=1.1, marker=marker, **style)
+        handles[index, short(run.name)] = line
+
+        peaks = run.curves.get(PEAKS.get(key, ""))
+        if peaks is not None:
+            axes.plot(*thin(peaks).T, color=style["color"], lw=0.6, alpha=0.35)
+        for label, artist in _draw_events(axes, run, style["color"]).items():
+            handles[-1, label] = artist
+
     values = np.concatenate([run.values_with_peaks(key) for run in runs])
     if key == GRAD_NORM and (values > 0).any() and np.nanmax(values) > 20 * np.nanmedian(values):
         log_scale(axes)

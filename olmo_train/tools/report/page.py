@@ -28,18 +28,20 @@ def _grid(charts: list[str]) -> str:
 
 
 def _list_changes(runs: list[Run]) -> str:
-    lines = [f"{run.name}, after step {change.step:,}: {change}" for run in runs for change in run.changes]
+    lines = []
+    for run in runs:
+        lines += [f"{run.name}, after step {change.step:,}: {change}" for change in run.changes]
     items = "".join(f"<li>{escape(line)}</li>" for line in lines)
     return f"<h2>Config changes during the run</h2><ul>{items}</ul>" if lines else ""
 
 
 def _layers(runs: list[Run]) -> str:
-    opened = " open" * (len(runs) <= _FEW_RUNS)
-    sections = [
-        f"<details{opened}><summary>{escape(run.name)}</summary>{_grid(charts)}</details>"
-        for run in runs
-        if (charts := layer_charts(run))
-    ]
+    tag = "<details open>" if len(runs) <= _FEW_RUNS else "<details>"
+    sections = []
+    for run in runs:
+        charts = layer_charts(run)
+        if charts:
+            sections.append(f"{tag}<summary>{escape(run.name)}</summary>{_grid(charts)}</details>")
     return f"<h2>Layer by layer</h2>{''.join(sections)}" if sections else ""
 
 
@@ -57,30 +59,44 @@ def _summary(runs: list[Run], curves: dict[str, str]) -> str:
 
 def _config(runs: list[Run]) -> str:
     names = [run.name for run in runs]
-    if runs[1:]:
+    if len(runs) > 1:
         return f"<h2>Config keys that differ</h2>{table(names, differing_keys(runs))}"
     rows = {key: [value] for key, value in runs[0].config.items()}
     return f"<details open><summary>Config</summary>{table(names, rows)}</details>"
 
 
 def _tell_apart(runs: list[Run]) -> None:
-    """Names runs by their folders if their own names are alike, as a sweep that sets only `save_folder` leaves them."""
-    folders = [str(run.config.get("save_folder") or "").rstrip("/").rpartition("/")[2] for run in runs]
-    if len({run.name for run in runs}) < len(runs):
-        for number, (run, folder) in enumerate(zip(runs, folders, strict=True), 1):
-            run.name = folder if len(set(folders) - {""}) == len(runs) else f"{run.name} ({number})"
+    """Rename runs that share a name: by their folders if those differ, or else by number."""
+    if len({run.name for run in runs}) == len(runs):
+        return
+
+    paths = [str(run.config.get("save_folder") or "") for run in runs]
+    folders = [path.rstrip("/").rpartition("/")[2] for path in paths]
+    folders_differ = len(set(folders) - {""}) == len(runs)
+    for number, (run, folder) in enumerate(zip(runs, folders, strict=True), 1):
+        run.name = folder if folders_differ else f"{run.name} ({number})"
 
 
 def render(runs: list[Run]) -> str:
     _tell_apart(runs)
     curves = CHARTS | {key: key for run in runs for key in run.curves if key.startswith("eval/")}
-    charts = [figure(title, partial(draw_curves, runs=runs, key=key)) for key, title in curves.items()]
-    charts.append(figure("Where the time went", partial(draw_time, runs=runs), max(3.2, 1 + len(runs) / 6)))
-    title = escape(" · ".join(run.name for run in runs) if len(runs) <= _FEW_RUNS else f"{len(runs)} runs")
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-        f"<style>{_STYLE}</style><h1>{title}</h1>"
-        + (f"{comparison(runs)}<h2>Curves</h2>" if runs[1:] else "")
-        + f"{_grid(charts)}{_layers(runs)}{_summary(runs, curves)}{_list_changes(runs)}{_config(runs)}</html>\n"
-    )
+    charts = []
+    for key, caption in curves.items():
+        charts.append(figure(caption, partial(draw_curves, runs=runs, key=key)))
+    height = max(3.2, 1 + len(runs) / 6)
+    charts.append(figure("Where the time went", partial(draw_time, runs=runs), height))
+
+    title = f"{len(runs)} runs"
+    if len(runs) <= _FEW_RUNS:
+        title = escape(" · ".join(run.name for run in runs))
+
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
+        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
+        f"<style>{_STYLE}</style><h1>{title}</h1>",
+    ]
+    if len(runs) > 1:
+        parts += [comparison(runs), "<h2>Curves</h2>"]
+    parts += [_grid(charts), _layers(runs), _summary(runs, curves)]
+    parts += [_list_changes(runs), _config(runs), "</html>\n"]
+    return "".join(parts)

@@ -28,7 +28,9 @@ from olmo_train.plan.steps import Plan
 from olmo_train.storage import Location, MissingError, locate
 from olmo_train.train.start.changes import read_changes
 
-TOKENS, LOSS, GRAD_NORM = "throughput/total_tokens", "train/CrossEntropyLoss", "optim/total_grad_norm"
+TOKENS = "throughput/total_tokens"
+LOSS = "train/CrossEntropyLoss"
+GRAD_NORM = "optim/total_grad_norm"
 CHARTS = {
     LOSS: "Loss",
     GRAD_NORM: "Gradient norm",
@@ -38,7 +40,11 @@ CHARTS = {
 # For a chart, the largest value of each logged interval, which is drawn faintly behind it.
 PEAKS = {LOSS: PEAK_LOSS, GRAD_NORM: PEAK_GRAD_NORM}
 # Counters in the metrics, each with its name and its mark.
-EVENTS = {"run/restarts": ("restart", "o"), "optim/skipped_steps": ("skip", "x"), "optim/rollbacks": ("rollback", "v")}
+EVENTS = {
+    "run/restarts": ("restart", "o"),
+    "optim/skipped_steps": ("skip", "x"),
+    "optim/rollbacks": ("rollback", "v"),
+}
 NORMS = {"grad_norm": "Gradient norm", "weight_norm": "Weight norm"}
 _NORM_PREFIXES = tuple(f"{kind}/" for kind in NORMS)
 
@@ -60,19 +66,22 @@ class Run:
     tokenizer: str | None = None  # a hash of how its tokenizer cuts text, if a checkpoint holds one
 
     def values_with_peaks(self, key: str) -> np.ndarray:
-        return np.concatenate([self.curves.get(name, np.empty((0, 2)))[:, 1] for name in (key, PEAKS.get(key, ""))])
+        names = (key, PEAKS.get(key, ""))
+        return np.concatenate([self.curves.get(name, np.empty((0, 2)))[:, 1] for name in names])
 
 
 @cache
 def _norm_groups(key: str) -> list[str]:
-    """Returns the curves that a parameter's norm is summed into: its layer's and, within a block, its part's."""
+    """Return the curves that a parameter's norm counts in: its layer's, and in a block its part's."""
     kind, _, name = key.removesuffix(".weight").partition("/")
     if match := re.fullmatch(r"blocks\.(\d+)\.(.+)", name):
         return [f"{kind}/layer/{match[1]}", f"{kind}/part/{match[2]}"]
     return [f"{kind}/layer/{name}"]
 
 
-def _read_metrics(file: Location) -> tuple[dict[str, np.ndarray], dict[str, list[float]], dict[str, Any]]:
+def _read_metrics(
+    file: Location,
+) -> tuple[dict[str, np.ndarray], dict[str, list[float]], dict[str, Any]]:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     events: dict[str, list[float]] = defaultdict(list)
     last: dict[str, Any] = {}
@@ -89,27 +98,33 @@ def _read_metrics(file: Location) -> tuple[dict[str, np.ndarray], dict[str, list
                 elif key in plotted or key.startswith(("eval/", "moe/")):
                     points[key].extend((tokens, math.nan if value is None else value))
                 elif key.startswith(_NORM_PREFIXES):
+                    norm = math.nan if value is None else value
                     for group in _norm_groups(key):
-                        norms[group] = math.hypot(norms.get(group, 0), math.nan if value is None else value)
+                        norms[group] = math.hypot(norms.get(group, 0), norm)
             for group, norm in norms.items():
                 points[group].extend((tokens, norm))
             last.update(row)
-    return {key: np.frombuffer(values).reshape(-1, 2) for key, values in points.items()}, events, last
+
+    curves = {key: np.frombuffer(values).reshape(-1, 2) for key, values in points.items()}
+    return curves, events, last
 
 
 def _tokenizer_hash(folder: Location, saved: Manifest) -> str:
-    """Return a hash that two tokenizers share if they cut ordinary text alike, whatever tokens were added to them."""
+    """Return a hash of how the tokenizer cuts ordinary text, which added tokens do not change."""
     content = json.loads((step_folder(folder, saved.progress.step) / TOKENIZER_FILE).read())
     rules = [content.get(key) for key in ("normalizer", "pre_tokenizer", "model")]
     return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
 
 
 def _measure(run: Run, config: RunConfig, saved: Manifest | None) -> None:
-    model, progress = config.model, Progress(run.last.get("step", 0), run.last.get(TOKENS) or 0)
-    if LOSS in run.curves and run.curves[LOSS][0, 0] <= config.train.global_batch_size * config.data.seq_len:
+    model = config.model
+    progress = Progress(run.last.get("step", 0), run.last.get(TOKENS) or 0)
+    batch_tokens = config.train.global_batch_size * config.data.seq_len
+    if LOSS in run.curves and run.curves[LOSS][0, 0] <= batch_tokens:
         run.uncounted_start = config.load_path
     with suppress(UserError):
-        run.parameters, run.active_parameters = model.n_parameters, model.active_parameters
+        run.parameters = model.n_parameters
+        run.active_parameters = model.active_parameters
         run.flops = float(progress.tokens * model.flops_per_token(config.data.seq_len))
     epoch_size = saved.epoch_size if saved else 1
     run.is_unfinished = progress.step < Plan(config, epoch_size, progress).steps
@@ -117,15 +132,25 @@ def _measure(run: Run, config: RunConfig, saved: Manifest | None) -> None:
 
 def read_run(path: str) -> Run:
     folder = locate(path)
-    file, config_file = folder / METRICS_FILE, folder / CONFIG_FILE
-    require(file.exists() or config_file.exists(), f"{folder} is not a run folder: it has no {METRICS_FILE}")
+    file = folder / METRICS_FILE
+    config_file = folder / CONFIG_FILE
+    require(
+        file.exists() or config_file.exists(),
+        f"{folder} is not a run folder: it has no {METRICS_FILE}",
+    )
     check_version(folder)
-    tree = parse_saved_config(config_file.read_text(MAX_BYTES), str(config_file)) if config_file.exists() else {}
-    run = Run(str(tree.get("run_name") or folder.name), flatten(tree), *_read_metrics(file), read_changes(folder))
+
+    tree = {}
+    if config_file.exists():
+        tree = parse_saved_config(config_file.read_text(MAX_BYTES), str(config_file))
+    name = str(tree.get("run_name") or folder.name)
+    curves, events, last = _read_metrics(file)
+    run = Run(name, flatten(tree), curves, events, last, read_changes(folder))
 
     saved = newest_manifest(folder)
     if saved and TOKENIZER_FILE in saved.files:
-        with suppress(MissingError, ValueError):  # A running job may have deleted that checkpoint by now.
+        # A running job may have deleted that checkpoint by now.
+        with suppress(MissingError, ValueError):
             run.tokenizer = _tokenizer_hash(folder, saved)
     with suppress(UserError):  # A saved config never imports its plug-ins.
         _measure(run, convert(RunConfig, tree), saved)

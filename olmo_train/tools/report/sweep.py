@@ -17,8 +17,18 @@ from olmo_train.tools.report.scaling import FEWEST_POINTS, Fit, fit_scaling_law,
 from olmo_train.tools.report.tables import table, text_of
 
 _NOT_SWEPT = (
-    *("run_name", "save_folder", "parallel.*", "checkpoint.*", "eval.*", "log.*", "data.cache", "data.prefetch"),
-    *("train.stop_at", "train.time_limit_minutes", "train.micro_batch_size", "train.compile"),
+    "run_name",
+    "save_folder",
+    "parallel.*",
+    "checkpoint.*",
+    "eval.*",
+    "log.*",
+    "data.cache",
+    "data.prefetch",
+    "train.stop_at",
+    "train.time_limit_minutes",
+    "train.micro_batch_size",
+    "train.compile",
     "train.activation_checkpointing",
 )
 _SEEDS = ("seed", "data.seed")
@@ -28,29 +38,36 @@ _FORECAST = 10  # times the largest run's compute
 
 
 def differing_keys(runs: list[Run]) -> dict[str, list[Any]]:
-    values = {key: [run.config.get(key) for run in runs] for key in {key: None for run in runs for key in run.config}}
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    values = {key: [run.config.get(key) for run in runs] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
 
 
 def independent_keys(swept: dict[str, list[Any]]) -> list[str]:
-    """Returns the keys whose values no other key decides, as a ladder's width decides its heads."""
+    """Return the keys whose values no other key decides, as a ladder's width decides its heads."""
     texts = {key: list(map(str, values)) for key, values in swept.items() if key not in _SEEDS}
+
+    def decides(one: str, other: str) -> bool:
+        pairs = set(zip(texts[one], texts[other], strict=True))
+        return len(pairs) == len(set(texts[one]))
+
     kept: list[str] = []
     for key in sorted(texts, key=lambda key: -len(set(texts[key]))):
-        if not any(len(set(zip(texts[other], texts[key], strict=True))) == len(set(texts[other])) for other in kept):
+        if not any(decides(other, key) for other in kept):
             kept.append(key)
     return kept or list(swept)[:1]
 
 
 def _count_the_same_tokens(one: Run, other: Run) -> bool:
-    """Return whether two runs' losses per token compare. Where a tokenizer is unknown, the configs must tell."""
+    """Return whether two runs' losses per token compare, by their tokenizers or else their configs."""
     if one.tokenizer and other.tokenizer:
         return one.tokenizer == other.tokenizer
 
     def files(run: Run) -> list[Any]:
         return [value for key, value in run.config.items() if fnmatchcase(key, "data.*paths")]
 
-    return one.config.get("model.vocab_size") == other.config.get("model.vocab_size") or files(one) == files(other)
+    same_size = one.config.get("model.vocab_size") == other.config.get("model.vocab_size")
+    return same_size or files(one) == files(other)
 
 
 def by_tokenizer(runs: list[Run]) -> list[list[Run]]:
@@ -68,21 +85,29 @@ def by_tokenizer(runs: list[Run]) -> list[list[Run]]:
 def _held_out_key(runs: list[Run], metric: str) -> str | None:
     """Return the key of `metric` on the first held-out set that all finished runs have."""
     keys = (key for run in runs for key in run.curves if fnmatchcase(key, f"eval/*/{metric}"))
-    return next((key for key in keys if all(key in run.curves or run.is_unfinished for run in runs)), None)
+    for key in keys:
+        if all(key in run.curves or run.is_unfinished for run in runs):
+            return key
+    return None
 
 
 def final_losses(runs: list[Run], key: str | None) -> tuple[str, np.ndarray]:
-    """Return what the final loss is, and each run's, which is NaN if it has none. `key` is a held-out metric."""
+    """Return a description of the final loss, and each run's, or NaN. `key` is a held-out metric."""
+    no_curve = np.array([[0, math.nan]])
     if key:
-        return f"the last {key}", np.array([run.curves.get(key, [[0, math.nan]])[-1][1] for run in runs])
-    curves = (run.curves.get(LOSS, np.array([[0, math.nan]])) for run in runs)
-    ends = (curve[curve[:, 0] >= (1 - _LAST_SHARE) * curve[-1, 0], 1] for curve in curves)
-    losses = [np.nanmean(end) if np.isfinite(end[-1]) else math.nan for end in ends]
-    return f"the mean logged training loss over the last {_LAST_SHARE:.0%} of the tokens", np.array(losses)
+        return f"the last {key}", np.array([run.curves.get(key, no_curve)[-1][1] for run in runs])
+
+    losses = []
+    for run in runs:
+        tokens, values = run.curves.get(LOSS, no_curve).T
+        end = values[tokens >= (1 - _LAST_SHARE) * tokens[-1]]
+        losses.append(np.nanmean(end) if np.isfinite(end[-1]) else math.nan)
+    meaning = f"the mean logged training loss over the last {_LAST_SHARE:.0%} of the tokens"
+    return meaning, np.array(losses)
 
 
 def _places(values: list[Any]) -> tuple[dict[str, float], bool]:
-    """Returns each value's place on an axis, and whether those are numbers, or else only an order."""
+    """Return each value's place on an axis, and whether the places are numeric or only an order."""
     texts = list(dict.fromkeys(map(text_of, values)))
     try:
         return {text_of(value): float(value) for value in values}, True
@@ -96,20 +121,32 @@ def _places(values: list[Any]) -> tuple[dict[str, float], bool]:
     return {text: float(place) for place, text in enumerate(texts)}, False
 
 
-def _draw_sweep(axes: Any, runs: list[Run], losses: np.ndarray, key: str, others: list[str]) -> None:
-    """Draws a line for each setting of the other keys, through the mean over seeds."""
+def _draw_sweep(
+    axes: Any,
+    runs: list[Run],
+    losses: np.ndarray,
+    key: str,
+    others: list[str],
+) -> None:
+    """Draw a line for each setting of the other keys, through the mean over seeds."""
     places, is_numeric = _places([run.config.get(key) for run in runs])
     lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for run, loss in zip(runs, losses, strict=True):
-        label = ", ".join(f"{other.rpartition('.')[2]} {text_of(run.config.get(other))}" for other in others)
+        settings = [(other.rpartition(".")[2], run.config.get(other)) for other in others]
+        label = ", ".join(f"{name} {text_of(value)}" for name, value in settings)
         lines[label].append((places[text_of(run.config.get(key))], loss))
+
     handles = []
     for index, (label, points) in enumerate(lines.items()):
-        (x, y), style = np.array(points).T, line_style(index)
+        x, y = np.array(points).T
+        style = line_style(index)
         means = np.array([(place, y[x == place].mean()) for place in np.unique(x)])
         axes.plot(*means.T, lw=1.1 if is_numeric else 0, **style)
-        handles += [(*axes.plot(x, y, "o", ms=4, color=style["color"]), short(label))] * bool(label)
+        [dots] = axes.plot(x, y, "o", ms=4, color=style["color"])
+        if label:
+            handles.append((dots, short(label)))
         axes.plot(*means[means[:, 1].argmin()], "o", ms=10, mfc="none", color=style["color"])
+
     if is_numeric and 0 < 4 * min(places.values()) <= max(places.values()):
         axes.set_xscale("log")
         axes.minorticks_off()
@@ -122,7 +159,13 @@ def _draw_sweep(axes: Any, runs: list[Run], losses: np.ndarray, key: str, others
     add_legend(axes, handles)
 
 
-def _draw_scaling(axes: Any, compute: np.ndarray, losses: np.ndarray, best: np.ndarray, fit: Fit | None) -> None:
+def _draw_scaling(
+    axes: Any,
+    compute: np.ndarray,
+    losses: np.ndarray,
+    best: np.ndarray,
+    fit: Fit | None,
+) -> None:
     handles = [(*axes.plot(compute[best], losses[best], "o", ms=5, color="C0"), "best for its compute")]
     if len(best) < len(compute):
         others = np.delete(compute, best), np.delete(losses, best)
@@ -130,7 +173,13 @@ def _draw_scaling(axes: Any, compute: np.ndarray, losses: np.ndarray, best: np.n
     if fit:
         grid = np.geomspace(compute[best].min(), _FORECAST * compute[best].max(), 100)
         handles.append((*axes.plot(grid, fit.best.loss_at(grid)[0], color="C0", lw=1.1), "fitted law"))
-        band = axes.fill_between(grid, *interval(fit.refits.loss_at(grid)), color="C0", alpha=0.15, lw=0)
+        band = axes.fill_between(
+            grid,
+            *interval(fit.refits.loss_at(grid)),
+            color="C0",
+            alpha=0.15,
+            lw=0,
+        )
         handles.append((band, "95% interval"))
     axes.set(xscale="log", xlabel="FLOPs", ylabel="final loss")
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:.0e}".replace("e+", "e"))
@@ -144,7 +193,8 @@ def _describe(fit: Fit, compute: np.ndarray) -> str:
     def estimate(best: np.ndarray, refits: np.ndarray) -> str:
         return "{:.4g} ({:.4g} to {:.4g})".format(best.item(), *interval(refits).ravel())
 
-    (best, refits), ahead = fit, np.array([_FORECAST * compute.max()])
+    best, refits = fit
+    ahead = np.array([_FORECAST * compute.max()])
     return (
         f"Scaling law, fitted to the {len(compute)} runs that are best for their compute C: loss = "
         f"{best.floor[0]:.4g} + {best.scale[0]:.4g} × (C / {best.unit:.3g})^−{best.exponent[0]:.3g}. "
@@ -155,22 +205,28 @@ def _describe(fit: Fit, compute: np.ndarray) -> str:
 
 
 def _scaling(runs: list[Run], losses: np.ndarray) -> tuple[list[str], str]:
-    """Returns the chart of loss against compute and a sentence on the law, if the runs differ in compute."""
-    starts = Counter(run.uncounted_start for run in runs)  # An anneal and its base run lie on no one law.
+    """Return the chart of loss against compute and a sentence on the law, if the computes differ."""
+    # An anneal and its base run lie on no one law, so keep the runs with the commonest start.
+    starts = Counter(run.uncounted_start for run in runs)
     start = max(starts, key=lambda start: (starts[start], start is None), default=None)
     counted = [index for index, run in enumerate(runs) if run.flops and run.uncounted_start == start]
-    compute, losses = np.array([runs[index].flops for index in counted]), losses[counted]
+    compute = np.array([runs[index].flops for index in counted])
+    losses = losses[counted]
     if not counted or compute.max() < 1.1 * compute.min():
         return [], ""
+
     best = frontier(compute, losses)
     fit = fit_scaling_law(compute[best], losses[best]) if len(best) >= FEWEST_POINTS else None
-    chart = figure("Final loss against compute", lambda axes: _draw_scaling(axes, compute, losses, best, fit))
+    chart = figure(
+        "Final loss against compute",
+        lambda axes: _draw_scaling(axes, compute, losses, best, fit),
+    )
     too_few = f"A scaling law needs {FEWEST_POINTS} runs that each beat all cheaper ones; there are {len(best)}."
     return [chart], _describe(fit, compute[best]) if fit else too_few
 
 
 def comparison(runs: list[Run]) -> str:
-    """Return the section of the page that compares several runs. A loss per token compares only within a tokenizer."""
+    """Return the section that compares runs. Losses per token compare only within a tokenizer."""
     groups = by_tokenizer(runs)
     if len(groups) == 1:
         return f"<h2>Comparison</h2>{_ranking(runs, _held_out_key(runs, 'CrossEntropyLoss'))}"
@@ -188,7 +244,10 @@ def comparison(runs: list[Run]) -> str:
 
 
 def _table(runs: list[Run], losses: np.ndarray, shown: dict[str, list[Any]]) -> str:
-    """Return the table of the runs, best first. `shown` has each run's value of some config keys."""
+    """Return the table of the runs, best first.
+
+    `shown` has each run's value of some config keys.
+    """
     columns = dict(shown)
     columns["Parameters"] = [run.parameters for run in runs]
     if any(run.active_parameters != run.parameters for run in runs):
@@ -217,10 +276,14 @@ def _sweep_charts(runs: list[Run], losses: np.ndarray, keys: list[str]) -> list[
 
 def _ranking(runs: list[Run], held_out_key: str | None) -> str:
     """Return the table of the runs and the charts of their final loss."""
-    swept = {k: row for k, row in differing_keys(runs).items() if not any(fnmatchcase(k, p) for p in _NOT_SWEPT)}
+    swept = {}
+    for key, row in differing_keys(runs).items():
+        if not any(fnmatchcase(key, pattern) for pattern in _NOT_SWEPT):
+            swept[key] = row
     keys = independent_keys(swept)
     meaning, losses = final_losses(runs, held_out_key)
-    ranked = _table(runs, losses, {key: row for key, row in swept.items() if key in keys or key in _SEEDS})
+    shown = {key: row for key, row in swept.items() if key in keys or key in _SEEDS}
+    ranked = _table(runs, losses, shown)
 
     done = [index for index, run in enumerate(runs) if not run.is_unfinished and np.isfinite(losses[index])]
     finished = [runs[index] for index in done]
