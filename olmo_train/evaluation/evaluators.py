@@ -4,6 +4,7 @@ from typing import Protocol
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
+from olmo_train.config.loop import EvalConfig
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.evaluation.held_out import HeldOutLoss
 from olmo_train.evaluation.plugins import PluginEvaluator
@@ -27,7 +28,10 @@ def open_evaluator(
     if tokenizer is None or tokenizer.eos_id is None:
         raise UserError(f"eval.{kind} needs a tokenizer with an EOS; set data.tokenizer")
     fits = tokenizer.vocab_size <= config.model.n_logits
-    require(fits, f"eval.{kind}: the tokenizer has {tokenizer.vocab_size} tokens, more than the model")
+    require(
+        fits,
+        f"eval.{kind}: the tokenizer has {tokenizer.vocab_size} tokens, more than the model",
+    )
     if kind == "tasks":
         return ChoiceTask(label, config.eval.tasks[label], tokenizer, config.model.context)
     return DownstreamTask(label, tokenizer, config.model.context)
@@ -40,19 +44,29 @@ def check_evaluator(kind: str, label: str, config: RunConfig, tokenizer: Tokeniz
         evaluator.run(UniformScorer(config.model.vocab_size))
 
 
-def evaluator_names(config: RunConfig) -> list[tuple[str, str]]:
+def evaluator_names(config: EvalConfig) -> list[tuple[str, str]]:
+    """Return the kind and the label of each evaluator."""
     kinds = ("sets", "tasks", "downstream", "evaluators")
-    return [(kind, label) for kind in kinds for label in getattr(config.eval, kind)]
+    return [(kind, label) for kind in kinds for label in getattr(config, kind)]
 
 
-def open_evaluators(config: RunConfig, tokenizer: Tokenizer | None, from_head: bool = False) -> list[Evaluator]:
-    """Read and check their files, so that a bad one is found before the first step.
+def open_evaluators(
+    config: RunConfig,
+    tokenizer: Tokenizer | None,
+    from_head: bool = False,
+) -> list[Evaluator]:
+    """Open every evaluator, so that a bad file is found before the first step.
 
-    `from_head` is for a run that began when `max_samples` meant the first samples, so that its curves do not jump.
+    `from_head` is for a run that began when `max_samples` meant the first samples, so that its
+    curves do not jump.
     """
-    return [open_evaluator(kind, label, config, tokenizer, from_head) for kind, label in evaluator_names(config)]
+    names = evaluator_names(config.eval)
+    return [open_evaluator(kind, label, config, tokenizer, from_head) for kind, label in names]
 
 
 def evaluate(evaluators: list[Evaluator], scorer: Scorer) -> dict[str, float]:
+    metrics = {}
     with scorer.evaluating():
-        return {key: value for evaluator in evaluators for key, value in evaluator.run(scorer).items()}
+        for evaluator in evaluators:
+            metrics |= evaluator.run(scorer)
+    return metrics

@@ -1,4 +1,4 @@
-"""The log-likelihood of a continuation after its context, tokenized and scored as lm_eval does it."""
+"""The log-likelihood of a continuation after its context, tokenized and scored as in lm_eval."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Request(NamedTuple):
 
 
 def _prefix(tokenizer: Tokenizer, context: list[int]) -> list[int]:
-    """Return the context's tokens after a BOS, if the model's texts have one and the context does not spell it."""
+    """Return the context's tokens, after a BOS if the model uses one and the context lacks it."""
     if not context:  # The continuation starts as a document would.
         named = tokenizer.named_tokens
         start = tokenizer.first_id(named.get("bos_token"), named.get("eos_token"))
@@ -31,7 +31,12 @@ def _prefix(tokenizer: Tokenizer, context: list[int]) -> list[int]:
     return [tokenizer.bos_id, *context]
 
 
-def make_requests(tokenizer: Tokenizer, context: str, continuations: list[str], context_length: int) -> list[Request]:
+def make_requests(
+    tokenizer: Tokenizer,
+    context: str,
+    continuations: list[str],
+    context_length: int,
+) -> list[Request]:
     """Return a request for each continuation. A context that is too long loses its start.
 
     A special token that the text spells, such as a chat marker, is read as that token.
@@ -46,7 +51,10 @@ def make_requests(tokenizer: Tokenizer, context: str, continuations: list[str], 
     for whole in wholes:
         scored = whole[len(before) :]
         fits = 0 < len(scored) <= context_length
-        require(fits, f"a continuation has {len(scored)} tokens; it needs from 1 to {context_length}")
+        require(
+            fits,
+            f"a continuation has {len(scored)} tokens; it needs from 1 to {context_length}",
+        )
         tokens = np.concatenate([prefix, scored]).astype(np.int64)
         requests.append(Request(tokens[-context_length - 1 :], len(scored)))
     return requests
@@ -65,7 +73,10 @@ def log_likelihoods(scorer: Scorer, requests: Sequence[Request]) -> list[float]:
             inputs.append(torch.tensor(tokens[:-1]))
             targets.append(target)
 
-        losses = scorer.cross_entropy(pad_sequence(inputs, True), pad_sequence(targets, True, IGNORED))
+        losses = scorer.cross_entropy(
+            pad_sequence(inputs, batch_first=True),
+            pad_sequence(targets, batch_first=True, padding_value=IGNORED),
+        )
         return (-losses.sum(dim=1)).tolist()
 
     return scorer.map(len(requests), score)

@@ -42,7 +42,7 @@ class PluginScorer:
         return self._needed_tokenizer().decode([int(index) for index in ids])
 
     def log_likelihoods(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
-        """Return the log-probability of each (context, continuation)'s continuation, as lm_eval gives it."""
+        """Return the continuation's log-probability for each (context, continuation), as in lm_eval."""
         tokenizer = self._needed_tokenizer()
         requests = []
         for context, continuation in pairs:
@@ -51,23 +51,34 @@ class PluginScorer:
         return log_likelihoods(self._scorer, requests)
 
     def token_losses(self, samples: Iterable[Sequence[int]]) -> list[Tensor]:
-        """Return for each sample of n ids the cross-entropy of all but its first: (n - 1,), on the host."""
+        """Return each sample's cross-entropy at all ids but the first: (n - 1,), on the host."""
         rows = self._rows(samples)
 
         def score(numbers: Sequence[int]) -> list[list[float]]:
             chosen = [rows[number] for number in numbers]
             targets = [torch.cat([row[1:], torch.tensor([IGNORED])]) for row in chosen]
-            losses = self._scorer.cross_entropy(pad_sequence(chosen, True), pad_sequence(targets, True, IGNORED))
+            losses = self._scorer.cross_entropy(
+                pad_sequence(chosen, batch_first=True),
+                pad_sequence(targets, batch_first=True, padding_value=IGNORED),
+            )
             return [own[: len(row) - 1].tolist() for own, row in zip(losses, chosen, strict=True)]
 
-        return [torch.tensor(losses, dtype=torch.float64) for losses in self._scorer.map(len(rows), score)]
+        by_sample = self._scorer.map(len(rows), score)
+        return [torch.tensor(losses, dtype=torch.float64) for losses in by_sample]
 
-    def map_logits(self, samples: Iterable[Sequence[int]], reduce: Callable[[int, Tensor], T]) -> list[T]:
-        """Return `reduce(number, logits)` for each sample. The logits are (n, vocab_size), in fp32 on the host."""
+    def map_logits(
+        self,
+        samples: Iterable[Sequence[int]],
+        reduce: Callable[[int, Tensor], T],
+    ) -> list[T]:
+        """Return `reduce(number, logits)` for each sample.
+
+        The logits are (n, vocab_size), in fp32 on the host.
+        """
         rows = self._rows(samples)
 
         def score(numbers: Sequence[int]) -> list[T]:
-            tokens = pad_sequence([rows[number] for number in numbers], True)
+            tokens = pad_sequence([rows[number] for number in numbers], batch_first=True)
             logits = self._scorer.model(tokens.to(self._scorer.world.device))
             return [
                 reduce(number, own[: len(rows[number]), : self.vocab_size].float().cpu())
@@ -87,16 +98,25 @@ class PluginScorer:
         return [torch.from_numpy(row) for row in rows]
 
     def _check(self, rows: list[np.ndarray], longest: int) -> None:
-        # Each rank scores a share, so samples that differ between ranks would be mixed up without a sign.
+        # Each rank scores a share, so samples that differ between ranks would silently be mixed up.
         checksums = [zlib.crc32(row.tobytes()) for row in rows]
         by_rank = self._scorer.world.hosts.gather(zlib.crc32(repr(checksums).encode()))
-        require(len(set(by_rank)) == 1, "an evaluator gave the ranks different samples; seed its random choices")
+        require(
+            len(set(by_rank)) == 1,
+            "an evaluator gave the ranks different samples; seed its random choices",
+        )
 
         for number, row in enumerate(rows):
             fits = 0 < len(row) <= longest
-            require(fits, f"an evaluator's sample {number} has {len(row)} tokens; it needs from 1 to {longest}")
+            require(
+                fits,
+                f"an evaluator's sample {number} has {len(row)} tokens; it needs from 1 to {longest}",
+            )
             is_known = row.min() >= 0 and row.max() < self.vocab_size
-            require(is_known, f"an evaluator's sample {number} has an id outside the {self.vocab_size} of the model")
+            require(
+                is_known,
+                f"an evaluator's sample {number} has an id outside the {self.vocab_size} of the model",
+            )
 
 
 def _construct(key: str, entry: dict[str, Any]) -> Any:
@@ -110,7 +130,13 @@ def _construct(key: str, entry: dict[str, Any]) -> Any:
 
 
 class PluginEvaluator:
-    def __init__(self, label: str, entry: dict[str, Any], model: ModelConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        label: str,
+        entry: dict[str, Any],
+        model: ModelConfig,
+        tokenizer: Tokenizer | None,
+    ) -> None:
         """`entry` is the evaluator's section of the config."""
         self._label = label
         self._key = f"eval.evaluators.{label}"
@@ -127,11 +153,18 @@ class PluginEvaluator:
         if self._evaluator is None:
             self._evaluator = _construct(self._key, self._entry)
         result = self._evaluator.run(PluginScorer(scorer, self._model, self._tokenizer))
-        require(isinstance(result, Mapping), f"{self._key} must return a dict of numbers, not {type(result).__name__}")
+        require(
+            isinstance(result, Mapping),
+            f"{self._key} must return a dict of numbers, not {type(result).__name__}",
+        )
 
         metrics = {}
         for name, value in result.items():
-            is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
-            require(is_number, f"{self._key} returned a {type(value).__name__} as {name!r}; it must be one number")
+            is_scalar_tensor = isinstance(value, Tensor) and value.numel() == 1
+            is_number = isinstance(value, Real) or is_scalar_tensor
+            require(
+                is_number,
+                f"{self._key} returned a {type(value).__name__} as {name!r}; it must be one number",
+            )
             metrics[f"eval/{self._label}/{name}"] = float(value)
         return metrics

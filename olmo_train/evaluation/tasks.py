@@ -1,4 +1,4 @@
-"""Multiple-choice tasks: the user's own, from JSONL, and OLMo's, through the ai2-olmo-eval package."""
+"""Multiple-choice tasks: the user's own, from JSONL, and OLMo's, through ai2-olmo-eval."""
 
 import json
 from collections.abc import Sequence
@@ -17,14 +17,20 @@ from olmo_train.evaluation.scoring import Scorer
 from olmo_train.storage import locate
 
 MAX_TASK_BYTES = 256 << 20
-_FIELDS = (("context", "query", "question"), ("choices",), ("label", "answer", "gold"))
+
+
+def _first_of(record: dict[str, Any], *names: str) -> Any:
+    return next((record[name] for name in names if name in record), None)
 
 
 def _parse_item(line: str) -> tuple[str, list[str], int]:
     record = json.loads(line)
     if not isinstance(record, dict):
         raise ValueError("it is not a JSON object")
-    context, choices, label = (next((record[name] for name in names if name in record), None) for names in _FIELDS)
+
+    context = _first_of(record, "context", "query", "question")
+    choices = record.get("choices")
+    label = _first_of(record, "label", "answer", "gold")
     if not isinstance(context, str):
         raise ValueError('it has no text in "context"')
     if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(c, str) and c for c in choices):
@@ -40,7 +46,8 @@ class ChoiceTask:
 
     def __init__(self, label: str, path: str, tokenizer: Tokenizer, context_length: int) -> None:
         self._label = label
-        self._items: list[tuple[list[int], int]] = []  # each choice's length in characters, and the answer
+        # For each item: its choices' lengths in characters, and its answer.
+        self._items: list[tuple[list[int], int]] = []
         self._requests: list[Request] = []  # one for each choice
 
         file = locate(path)
@@ -72,44 +79,66 @@ class ChoiceTask:
 
 class DownstreamTask:
     def __init__(self, label: str, tokenizer: Tokenizer, context_length: int) -> None:
-        require(find_spec("olmo_eval"), f"the downstream task {label} needs the extra: pip install '.[olmo-eval]'")
+        require(
+            find_spec("olmo_eval"),
+            f"the downstream task {label} needs the extra: pip install '.[olmo-eval]'",
+        )
         import olmo_eval
 
         nearest = get_close_matches(label, olmo_eval.list_tasks(), n=1, cutoff=0)[0]
         require(label == nearest, f"ai2-olmo-eval has no task {label}; did you mean {nearest}?")
-        self._label, self._tokenizer, self._context_length = label, tokenizer, context_length
-        self._task: Any = None  # Built on first use: tokenising dozens of tasks would slow every start.
+        self._label = label
+        self._tokenizer = tokenizer
+        self._context_length = context_length
+        # Built on first use: tokenizing dozens of tasks would slow every start.
+        self._task: Any = None
 
     def _build(self) -> Any:
         import olmo_eval
 
-        eos_id, bos_id = self._tokenizer.eos_id, self._tokenizer.bos_id
+        eos_id = self._tokenizer.eos_id
+        bos_id = self._tokenizer.bos_id
         with NamedTemporaryFile("w", encoding="utf-8", suffix=".json") as file:
             file.write(self._tokenizer.engine.to_str())
             file.flush()
-            theirs = olmo_eval.HFTokenizer(file.name, pad_token_id=eos_id, eos_token_id=eos_id, bos_token_id=bos_id)
+            theirs = olmo_eval.HFTokenizer(
+                file.name,
+                pad_token_id=eos_id,
+                eos_token_id=eos_id,
+                bos_token_id=bos_id,
+            )
         return olmo_eval.build_task(self._label, theirs, model_ctx_len=self._context_length)
 
     def run(self, scorer: Scorer) -> dict[str, float]:
         from olmo_eval import ICLMetric
 
-        task = self._task = self._task or self._build()
+        if not self._task:
+            self._task = self._build()
+        task = self._task
         total = ICLMetric(task.metric_type)
         states = list(total.metric_state)
 
         def score(numbers: Sequence[int]) -> list[dict[str, list[Any]]]:
-            """The package's metric collects records in lists. Those of a batch ride on its first item."""
-            batch, device = task.collate_fn([task[number] for number in numbers]), scorer.world.device
+            """Return the records that the package's metric collects, all under the first item."""
+            batch = task.collate_fn([task[number] for number in numbers])
+            device = scorer.world.device
             batch = {key: value.to(device) for key, value in batch.items()}
-            inputs = ["input_ids", "dc_input_ids"] if task.metric_type == "pmi_dc" else ["input_ids"]
+
+            keys = ["input_ids", "dc_input_ids"] if task.metric_type == "pmi_dc" else ["input_ids"]
+            logits = [scorer.model(batch[key][:, : self._context_length]).float() for key in keys]
             metric = ICLMetric(task.metric_type)
-            metric.update(batch, *(scorer.model(batch[key][:, : self._context_length]).float() for key in inputs))
-            return [{state: getattr(metric, state) for state in states}] + [{}] * (len(numbers) - 1)
+            metric.update(batch, *logits)
+
+            records = {state: getattr(metric, state) for state in states}
+            return [records] + [{} for _ in numbers[1:]]
 
         for records in scorer.map(len(task), score):
             for state, values in records.items():
                 getattr(total, state).extend(values)
+
         # Its own compute() would gather over the ranks a second time.
         value = ICLMetric.compute(total)[f"{task.metric_type}_v1"]
-        group = f"downstream_{task.metric_type}" if task.metric_type in ("ce_loss", "bpb") else "downstream"
+        group = "downstream"
+        if task.metric_type in ("ce_loss", "bpb"):
+            group = f"downstream_{task.metric_type}"
         return {f"eval/{group}/{self._label}_{task.metric_type}": float(value)}

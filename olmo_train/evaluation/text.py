@@ -20,13 +20,15 @@ _TEXT_SUFFIXES = ("txt", "text", "md")
 
 
 def is_text(file: Location, dtype: str | None) -> bool:
-    """Return whether a file holds documents and not tokens: by its name or, failing that, by its first bytes."""
+    """Return whether a file holds documents and not tokens, by its name or else its first bytes."""
     suffix = suffix_of(file)
     if suffix in _TOKEN_SUFFIXES:
         return False
     if kind_of(file) != "text":
         return True
-    if dtype == "uint8" or not file.exists() or read_sidecar(file):  # As uint8, a text's bytes are its tokens.
+    if dtype == "uint8":  # Then a text's bytes are its tokens.
+        return False
+    if not file.exists() or read_sidecar(file):
         return False
     if suffix in _TEXT_SUFFIXES:
         return True
@@ -40,7 +42,7 @@ def is_text(file: Location, dtype: str | None) -> bool:
 
 
 def _tokenize(files: list[Location], tokenizer: Tokenizer) -> np.ndarray:
-    """Return the tokens that `prepare` makes of the files, with a BOS if the model's texts begin with one."""
+    """Return the tokens that `prepare` makes of the files, with a BOS if the model uses one."""
     with TemporaryDirectory() as scratch:
         tokenizer.save(locate(f"{scratch}/tokenizer"))
         options = PrepareOptions(f"{scratch}/tokenizer", bos=tokenizer.bos_id is not None)
@@ -59,7 +61,13 @@ class TextSamples:
 
     has_chats = False
 
-    def __init__(self, files: list[Location], tokenizer: Tokenizer | None, seq_len: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        files: list[Location],
+        tokenizer: Tokenizer | None,
+        seq_len: int,
+        vocab_size: int,
+    ) -> None:
         if tokenizer is None:
             raise UserError(f"{files[0]} is text, and the model has no tokenizer to read it; set data.tokenizer")
         size = sum(file.stat().size for file in files)
@@ -73,7 +81,10 @@ class TextSamples:
         self._seq_len = seq_len
         self._tokens = _tokenize(files, tokenizer)
         largest = int(self._tokens.max())
-        require(largest < vocab_size, f"{files[0]} has the token {largest}, but model.vocab_size is {vocab_size}")
+        require(
+            largest < vocab_size,
+            f"{files[0]} has the token {largest}, but model.vocab_size is {vocab_size}",
+        )
 
     def __len__(self) -> int:
         # A last sample of one token would have no target.

@@ -4,7 +4,7 @@ from olmo_train.data.tokenizer import Tokenizer
 
 
 class TextStream:
-    """Holds tokens back until no later token can change their text, so the pieces add up to the decoded whole."""
+    """Decodes tokens as they come, and holds back any whose text a later token could change."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._tokenizer = tokenizer
@@ -12,7 +12,7 @@ class TextStream:
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
-        """Returns the text that this token completes, which may be none."""
+        """Return the text that this token completes, which may be none."""
         self._held.append(token)
         # A run of byte tokens is decoded as one: a stray byte turns all of the run into U+FFFD.
         if self._tokenizer.spells_a_byte(token):
@@ -26,7 +26,9 @@ class TextStream:
         return text
 
     def rest(self) -> str:
-        """Returns the text of the tokens that are held back."""
+        """Return the text of the tokens that are held back."""
         before = self._tokenizer.decode(self._context)
         text = self._tokenizer.decode(self._context + self._held)
-        return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(self._held)
+        if text.startswith(before):
+            return text[len(before) :]
+        return self._tokenizer.decode(self._held)

@@ -181,7 +181,7 @@ class Preflight:
         self._tokenizer = tokenizer
 
         self._attempt(lambda: inputs.masking_eos_id(config, tokenizer))
-        for kind, label in evaluators.evaluator_names(config):
+        for kind, label in evaluators.evaluator_names(config.eval):
             self._attempt(partial(evaluators.check_evaluator, kind, label, config, tokenizer))
         self._attempt(lambda: sinks.check_tensorboard(config))
         if config.log.wandb and not sinks.wandb_has_key():

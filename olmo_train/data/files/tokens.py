@@ -117,17 +117,20 @@ class TokenFile:
 
 
 def read_sidecar(file: Location) -> dict[str, Any]:
-    """What `prepare` recorded about a token file; empty if it did not write the file."""
+    """Return what `prepare` recorded about a token file, or {} if it did not write the file."""
     location = file.with_suffix(SIDECAR_SUFFIX)
     try:
         sidecar = json.loads(location.read())
-    except (MissingError, DeniedError):  # A bucket that may not be listed answers 403 for a missing key.
+    except (MissingError, DeniedError):
+        # A bucket that may not be listed answers 403 for a missing key.
         return {}
     except ValueError as error:
         raise UserError(f"{location} is not valid JSON: {error}") from None
     if not isinstance(sidecar, dict) or sidecar.get("format") != SIDECAR_FORMAT:
         return {}
-    if not isinstance(version := sidecar.get("version"), int):
+
+    version = sidecar.get("version")
+    if not isinstance(version, int):
         raise UserError(f"{location} is damaged: it has no format version")
     require(
         version <= SIDECAR_VERSION,
@@ -141,7 +144,8 @@ def _stat(file: Location) -> Stat:
         return file.stat()
     except MissingError:
         with suppress(StorageError):
-            if (tokens := file.with_suffix(".bin")).exists():  # Megatron's own configs leave the suffix out.
+            tokens = file.with_suffix(".bin")  # Megatron's own configs leave the suffix out.
+            if tokens.exists():
                 raise UserError(f"{file} is no file; name {tokens}") from None
         raise
 
