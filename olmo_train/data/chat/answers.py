@@ -22,7 +22,7 @@ _MAX_CHARS_APART = 1 << 28
 _BLANK_ANSWER = {"role": "assistant", "content": BLANK}
 
 
-class Example(NamedTuple):
+class RenderedExample(NamedTuple):
     text: str
     answers: list[Span]  # in order
 
@@ -61,9 +61,9 @@ class AnswerFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
-    def examples(self, chat: Chat) -> list[Example]:
+    def examples(self, chat: Chat) -> list[RenderedExample]:
         """Return one example with all the answers to learn, or several if the template rewrites some."""
-        whole = Example(self._template.render(chat), [])
+        whole = RenderedExample(self._template.render(chat), [])
         examples = [whole]
         for turn in reversed(chat.learnt):
             answer = self._answer(chat, turn, whole.text)
@@ -72,14 +72,14 @@ class AnswerFinder:
                     example.answers.insert(0, span)
                     break
             else:
-                examples.append(Example(answer.text, [(answer.start, answer.end_token[1])]))
+                examples.append(RenderedExample(answer.text, [(answer.start, answer.end_token[1])]))
 
             # Rendering each turn separately takes quadratic time, which most conversations can
             # avoid.
             if turn == chat.learnt[-1] and whole.answers:
                 earlier = self._plain_answers(chat, whole.text)
                 if earlier:
-                    return [Example(whole.text, earlier + whole.answers)]
+                    return [RenderedExample(whole.text, earlier + whole.answers)]
             _require_affordable(len(chat.learnt), len(whole.text))
         return [example for example in reversed(examples) if example.answers]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from olmo_train.data.chat.answers import AnswerFinder, Example
+from olmo_train.data.chat.answers import AnswerFinder, RenderedExample
 from olmo_train.data.chat.conversation import (
     BadChatError,
     Chat,
@@ -73,7 +73,7 @@ def _forms(template: ChatTemplate, chat: Chat) -> Iterator[Chat]:
     yield chat.with_messages(messages)
 
 
-def spell(template: ChatTemplate, chat: Chat) -> list[Example]:
+def spell(template: ChatTemplate, chat: Chat) -> list[RenderedExample]:
     """Return a conversation's examples, or refuse it if the template would drop a part of it.
 
     A conversation with no answer to learn has none.
