@@ -65,7 +65,7 @@ def open_evaluators(
 
 
 def evaluate(evaluators: list[Evaluator], scorer: Scorer) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     with scorer.evaluating():
         for evaluator in evaluators:
             metrics |= evaluator.run(scorer)

@@ -87,8 +87,12 @@ class Preflight:
             self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
         if stream and stream.reader.has_chats:
             self._attempt(lambda: setup.check_packing(config, cluster.machine))
+
         # A model that is refused already would fail the trial for the same reason.
-        if config.uses_plugins and knows_model and self._attempt(lambda: count_parameters(config)):
+        counts = None
+        if config.uses_plugins and knows_model:
+            counts = self._attempt(lambda: count_parameters(config))
+        if counts:
             self._try_plugins(packed=bool(stream and stream.reader.has_chats))
         else:
             self._attempt(lambda: Callbacks(config))
