@@ -14,7 +14,7 @@ import torch.distributed as dist
 from olmo_train.base.errors import UserError
 from olmo_train.job.agreement import FaultyHostError
 from olmo_train.job.launch import Job
-from olmo_train.job.stacks import Place
+from olmo_train.job.stacks import CodeLocation
 
 Cause = Literal["mistake", "bug", "device", "hang", "silence", "network", "signal"]
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|CUBLAS_STATUS|HIPBLAS_STATUS|uncorrectable (ECC|NVLink)")
@@ -62,7 +62,7 @@ class Report:
     activity: str
     step: int | None
     waited: float
-    place: Place
+    place: CodeLocation
     issued: dict[str, int]  # collectives, by group
     error: str | None = None  # what a collective raised
 
@@ -72,7 +72,7 @@ class Report:
     @classmethod
     def decode(cls, line: bytes) -> "Report":
         fields = json.loads(line)
-        return cls(**fields | {"place": Place(*fields["place"])})
+        return cls(**fields | {"place": CodeLocation(*fields["place"])})
 
 
 def is_an_echo(error: Exception) -> bool:

@@ -34,7 +34,7 @@ class Frame(NamedTuple):
 Stack = tuple[Frame, ...]  # the innermost call first
 
 
-class Place(NamedTuple):
+class CodeLocation(NamedTuple):
     """Where a rank is, in terms that can be compared with another host's."""
 
     text: str
@@ -77,14 +77,14 @@ def _innermost_caller(stack: Stack) -> Frame:
     return next((frame for frame in stack if not _is_plumbing(frame)), Frame("unknown", 0, "unknown"))
 
 
-def place_of(stack: Stack) -> Place:
+def place_of(stack: Stack) -> CodeLocation:
     caller = _innermost_caller(stack)
     is_ours = caller.file.startswith(_PACKAGE)
     file = f"olmo_train/{caller.file.removeprefix(_PACKAGE)}" if is_ours else Path(caller.file).name
     text = f"{caller.function} ({file}:{caller.line})"
     if stack and stack[0].file.startswith(_TORCH):
         text = f"torch's {stack[0].function}, called by {text}"
-    return Place(text, bool(stack) and stack[0].file.startswith(_WAITING_IN), not is_ours)
+    return CodeLocation(text, bool(stack) and stack[0].file.startswith(_WAITING_IN), not is_ours)
 
 
 def labelled_stacks(first: int) -> str:

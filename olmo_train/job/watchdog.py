@@ -102,7 +102,7 @@ class Watchdog:
             return None
         return failure_from(error, job, self.pace.step)
 
-    def _place(self) -> stacks.Place:
+    def _place(self) -> stacks.CodeLocation:
         return stacks.place_of(stacks.working_stack(self._watched_thread))
 
     def _report(self, error: Exception | None) -> Report:

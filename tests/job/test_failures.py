@@ -13,7 +13,7 @@ import pytest
 from olmo_train.job.failure import Report, diagnose, failure_from
 from olmo_train.job.launch import Job, Member
 from olmo_train.job.pace import LEAST_SECONDS, LONGEST_SECONDS, Pace
-from olmo_train.job.stacks import Place
+from olmo_train.job.stacks import CodeLocation
 from tests.support import faults
 from tests.support.hosts import wait_for
 from tests.support.jobs import PATIENT, TRAIN, error_lines, finish, logs_of, srun
@@ -201,7 +201,7 @@ JOB = Job(None, 0, [Member(f"node{rank // 2}", "", "", 0, 0) for rank in range(6
 
 
 def report(rank, place="all_gather", is_waiting=True, issued=9):
-    return Report(rank, "training", 7, 100, Place(place, is_waiting, False), {"0": issued})
+    return Report(rank, "training", 7, 100, CodeLocation(place, is_waiting, False), {"0": issued})
 
 
 def test_among_gpu_ranks_that_are_held_up_anywhere_the_one_that_is_behind_is_named():
