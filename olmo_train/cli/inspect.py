@@ -20,18 +20,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _facts(sample: dict[str, Any]) -> list[str]:
+    """Returns the phrases of a sample's heading."""
+    facts = []
+    if "loss" in sample:
+        facts.append("loss not finite" if sample["loss"] is None else f"loss {sample['loss']:.4f}")
+
+    facts.append(f"source {sample['source']}")
+    if "plugin" in sample:
+        facts += [f"plug-in {sample['plugin']}", f"index {sample['index']}"]
+    else:
+        facts += [sample["path"], f"offset {sample['offset']}"]
+
+    if "examples" in sample:
+        facts.append(f"{len(sample['examples'])} conversations")
+    if 0 < len(sample["targets"]) < len(sample["tokens"]) - 1:
+        facts.append(f"{len(sample['targets'])} targets")
+    if sample["masked"]:
+        facts.append("masked from the loss")
+    return facts
+
+
 def _print(samples: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print(json.dumps(samples))
         return
     for number, sample in enumerate(samples):
-        facts = [f"source {sample['source']}", sample["path"], f"offset {sample['offset']}"]
-        facts += [f"{len(sample['examples'])} conversations"] if "examples" in sample else []
-        facts += [f"{len(sample['targets'])} targets"] * (0 < len(sample["targets"]) < len(sample["tokens"]) - 1)
-        facts += ["masked from the loss"] * sample["masked"]
-        if "loss" in sample:
-            facts.insert(0, "loss not finite" if sample["loss"] is None else f"loss {sample['loss']:.4f}")
-        show(f"── sample {sample.get('sample', number)}: {', '.join(facts)}")
+        show(f"── sample {sample.get('sample', number)}: {', '.join(_facts(sample))}")
         text = " ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"]
         print(escape_controls(text))
 

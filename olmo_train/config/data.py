@@ -1,7 +1,7 @@
 """The `data` section of a config."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from olmo_train.base.errors import require, require_at_most, require_positive
 from olmo_train.config.spans import parse_tokens
@@ -11,8 +11,8 @@ DATA_LIMITS = {"seq_len": 1 << 24, "prefetch": 1 << 14}
 
 
 @dataclass
-class Source:
-    paths: list[str]
+class SourceConfig:
+    paths: list[str] = field(default_factory=list)
     """Token files: local, `s3://`, `gs://`, `hf://datasets/` or `http(s)://`, with globs where the store can list."""
     weight: float | None = None
     """Its share of the samples, relative to the other weights. If no source has one, size decides."""
@@ -20,10 +20,23 @@ class Source:
     """Overrides `data.dtype`."""
     label_masks: list[str] = field(default_factory=list)
     """As `data.label_masks`, for this source's files."""
+    plugin: dict[str, Any] | None = None
+    """A [plug-in](plugins.md#a-new-source) in place of `paths`: its `name`, and keys for its constructor."""
+
+    def check(self, key: str) -> None:
+        if self.plugin is None:
+            require(self.paths, f"{key}.paths is empty")
+            return
+
+        require(not self.paths, f"{key} has both paths and a plugin; set paths to [], or plugin to null")
+        require(isinstance(self.plugin.get("name"), str), f"{key}.plugin needs a name")
+        require("seq_len" not in self.plugin, f"{key}.plugin gets its seq_len from data.seq_len; leave it out")
+        require(not self.dtype, f"{key}.dtype is for token files, and not for a plugin")
+        require(not self.label_masks, f"{key}.label_masks is for token files; a plugin returns (ids, label mask)")
 
 
 @dataclass
-class Stage:
+class MixStage:
     at: int | str
     """The token count at which this mix takes over."""
     weights: dict[str, float]
@@ -46,9 +59,9 @@ class DataConfig:
     """Tokens in a sample. A sample has one target fewer."""
     paths: list[str] = field(default_factory=list)
     """Token files that form one source. A path that is listed twice is read twice an epoch."""
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, SourceConfig] = field(default_factory=dict)
     """Named, weighted sources, in place of `paths`."""
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[MixStage] = field(default_factory=list)
     """Later mixes of the same sources."""
     dtype: Dtype | None = None
     """Needed for files that have no header, sidecar or index."""
@@ -80,20 +93,9 @@ class DataConfig:
         require_positive("data", self, "prefetch")
         require_at_most("data", self, DATA_LIMITS)
         require_positive("data", self, "seed", "eos_token_id", or_zero=True)
-        require(not (self.paths and self.sources), "give data.paths or data.sources, not both")
-        require(self.paths or self.sources, "data.paths is missing: name the token files to train on")
-        require(not (self.label_masks and self.sources), "with data.sources, give label_masks within each source")
-        for name, source in self.sources.items():
-            require(source.paths, f"data.sources.{name}.paths is empty")
-        weights = {name: s.weight for name, s in self.sources.items() if s.weight is not None}
-        require(len(weights) in (0, len(self.sources)), "data.sources: give every source a weight, or none")
-        starts = [0] + [parse_tokens(stage.at, "data.stages.at") for stage in self.stages]
-        require(starts == sorted(set(starts)), "data.stages must start at rising token counts above 0")
-        for mix in [stage.weights for stage in self.stages] + ([weights] if weights else []):
-            for name in mix:
-                require(name in self.sources, f"data.stages names {name!r}, which is not in data.sources")
-            valid = mix and min(mix.values()) >= 0 and max(mix.values()) > 0
-            require(valid, f"the weights of data sources must be 0 or more, and not all 0: {mix}")
+
+        self._check_sources()
+        self._check_mixes()
         require(self.order == "keyed" or not self.sources, "data.order: olmo takes data.paths, not sources")
         if rule := self.repetition_filter:
             require(
@@ -101,7 +103,39 @@ class DataConfig:
                 "data.repetition_filter needs 1 <= min_period <= max_period, and a max_count of 2 or more",
             )
 
+    def _check_sources(self) -> None:
+        require(not (self.paths and self.sources), "give data.paths or data.sources, not both")
+        require(self.paths or self.sources, "data.paths is missing: name the token files to train on")
+        require(not (self.label_masks and self.sources), "with data.sources, give label_masks within each source")
+        for name, source in self.sources.items():
+            source.check(f"data.sources.{name}")
+
+    def _check_mixes(self) -> None:
+        weights = {name: source.weight for name, source in self.sources.items() if source.weight is not None}
+        require(len(weights) in (0, len(self.sources)), "data.sources: give every source a weight, or none")
+        starts = [0] + [parse_tokens(stage.at, "data.stages.at") for stage in self.stages]
+        require(starts == sorted(set(starts)), "data.stages must start at rising token counts above 0")
+
+        mixes = [stage.weights for stage in self.stages]
+        if weights:
+            mixes.append(weights)
+        for mix in mixes:
+            for name in mix:
+                require(name in self.sources, f"data.stages names {name!r}, which is not in data.sources")
+            is_valid = mix and min(mix.values()) >= 0 and max(mix.values()) > 0
+            require(is_valid, f"the weights of data sources must be 0 or more, and not all 0: {mix}")
+
     @property
-    def named_sources(self) -> dict[str, Source]:
-        """By name, so that the order of keys in a file cannot change a run."""
-        return dict(sorted(self.sources.items())) or {"data": Source(self.paths, label_masks=self.label_masks)}
+    def named_sources(self) -> dict[str, SourceConfig]:
+        """The sources, sorted by name so that the order of keys in a file cannot change a run."""
+        if not self.sources:
+            return {"data": SourceConfig(self.paths, label_masks=self.label_masks)}
+        return dict(sorted(self.sources.items()))
+
+    def chosen_parts(self) -> list[tuple[str, str, str]]:
+        """Returns the key, the kind and the name of each plug-in that this section chooses."""
+        return [
+            (f"data.sources.{name}.plugin.name", "source", source.plugin["name"].strip().lower())
+            for name, source in self.sources.items()
+            if source.plugin
+        ]

@@ -1,7 +1,7 @@
 """Config files to plain trees and back: bases, overrides and interpolations."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -27,10 +27,16 @@ MAX_EXTENDED_FILES = 32
 NAMED_FOLDER = "runs/${run_name}"
 NATIVE_SECTIONS = ("train", "optim", "parallel", "checkpoint", "guard", "eval", "log")
 _TOP_DEFAULTS = {"seed": 6198, "save_folder": NAMED_FOLDER}
-# The keys that hold plug-ins' options, which have no declared types.
-FREE_KEYS = (("extra",), ("callbacks",), ("eval", "evaluators"), ("train", "objective"))
+# The keys that hold plug-ins' options, which have no declared types. A * stands for any name.
+_FREE_KEYS = (
+    ("extra",),
+    ("callbacks",),
+    ("eval", "evaluators"),
+    ("train", "objective"),
+    ("data", "sources", "*", "plugin"),
+)
 # The keys whose text may be a secret. Other text names the run's files and parts, which it has to find again.
-_SECRET_KEYS = (*FREE_KEYS, ("log",))
+_SECRET_KEYS = (*_FREE_KEYS, ("log",))
 _ESCAPES = re.compile(r"(\\*)\$\{")
 
 
@@ -91,13 +97,31 @@ def _plugin_path(name: str, config: Location) -> str:
     return str(Path(config.parent.url, name).absolute())
 
 
+def _matches(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    return len(path) == len(pattern) and all(wanted in (key, "*") for key, wanted in zip(path, pattern, strict=True))
+
+
+def is_free_key(path: tuple[str, ...]) -> bool:
+    """Returns whether the key at `path` holds a plug-in's options."""
+    return any(_matches(path, pattern) for pattern in _FREE_KEYS)
+
+
+def _paths_in(tree: Any, patterns: Sequence[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
+    """Yields the path of each key of `tree` that matches one of the patterns."""
+    for pattern in patterns:
+        if not pattern:
+            yield ()
+        elif isinstance(tree, dict):
+            for key in tree:
+                if pattern[0] in (key, "*"):
+                    yield from ((key, *rest) for rest in _paths_in(tree[key], [pattern[1:]]))
+
+
 def _changed_at(tree: Any, written: Any, path: tuple[str, ...], change: Callable[[Any, Any], Any]) -> Any:
-    """Returns `tree` with `change(value, as written)` in place of the value at `path`, if there is one."""
+    """Returns `tree` with `change(value, as written)` in place of the value at `path`."""
     if not path:
         return change(tree, written)
     key = path[0]
-    if not isinstance(tree, dict) or key not in tree:
-        return tree
     written = written.get(key) if isinstance(written, dict) else written
     return tree | {key: _changed_at(tree[key], written, path[1:], change)}
 
@@ -114,7 +138,7 @@ def with_free_values_typed(tree: dict[str, Any], as_written: dict[str, Any]) -> 
             return str(value) if isinstance(written, Quoted) else guess_type(value)
         return value
 
-    for path in FREE_KEYS:
+    for path in _paths_in(tree, _FREE_KEYS):
         tree = _changed_at(tree, as_written, path, typed)
     return tree
 
@@ -130,11 +154,14 @@ def _with_secrets_marked(tree: dict[str, Any], as_written: dict[str, Any]) -> di
         if not (isinstance(written, str) and "${" in written and reads_the_environment(as_written, path)):
             return value
         value = as_secret(value, written)
-        is_whole_section = path in _SECRET_KEYS and any(isinstance(leaf, Secret) for leaf in leaves(value))
-        require(not is_whole_section, f"{'.'.join(path)} cannot come from the environment whole; write out its keys")
+        is_section = any(_matches(path, pattern) for pattern in _SECRET_KEYS)
+        require(
+            not (is_section and any(isinstance(leaf, Secret) for leaf in leaves(value))),
+            f"{'.'.join(path)} cannot come from the environment whole; write out its keys",
+        )
         return value
 
-    for path in _SECRET_KEYS:
+    for path in _paths_in(tree, _SECRET_KEYS):
         tree = _changed_at(tree, as_written, path, partial(marked, path=path))
     return tree
 

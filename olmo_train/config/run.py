@@ -8,7 +8,7 @@ from typing import Any, Literal
 from olmo_train.base.errors import on_one_line, require, require_at_most
 from olmo_train.base.registry import import_plugins, is_built_in, require_known
 from olmo_train.config.data import DataConfig
-from olmo_train.config.files import FREE_KEYS, NAMED_FOLDER, dump_yaml
+from olmo_train.config.files import NAMED_FOLDER, dump_yaml, is_free_key
 from olmo_train.config.loop import CheckpointConfig, EvalConfig, GuardConfig, LogConfig, TrainConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.optim import OptimConfig
@@ -109,6 +109,7 @@ class RunConfig:
     def _chosen_parts(self) -> list[tuple[str, str, str]]:
         return [
             *self.model.chosen_parts(),
+            *self.data.chosen_parts(),
             ("train.objective.name", "objective", self.train.objective["name"]),
             ("train.loss", "loss", self.train.loss),
             ("optim.name", "optimizer", self.optim.name),
@@ -136,7 +137,7 @@ def _require_one_line(text: str, key: str) -> None:
 
 def require_plain_names(tree: Any, path: tuple[str, ...] = ()) -> None:
     """Refuses a name, a label or a path that could forge a line of a log. Plug-ins' options may hold any text."""
-    if path in FREE_KEYS:
+    if is_free_key(path):
         return
     if isinstance(tree, dict):
         for key, value in tree.items():

@@ -16,9 +16,9 @@ from olmo_train.storage import Location
 def _trained_files(stream: Stream) -> Iterator[tuple[str, TokenFile]]:
     """Yields each file that the run may read, after the key that names it."""
     config = stream.config
-    for (name, source), corpus in zip(config.named_sources.items(), stream.corpora, strict=True):
+    for name, corpus in stream.corpora.items():
         is_in_a_stage = any(stage.weights.get(name) for stage in config.stages)
-        if source.weight != 0 or is_in_a_stage:
+        if config.named_sources[name].weight != 0 or is_in_a_stage:
             key = f"data.sources.{name}.paths" if config.sources else "data.paths"
             yield from ((key, file) for file in corpus.files if file.n_tokens)
 

@@ -73,9 +73,21 @@ def _next_cursor(history: DataHistory, era: Era, name: str, index: int, taken: S
 
 def starts_over(history: DataHistory, source: SourceStart, first: int) -> bool:
     """Returns whether a source begins a first pass that disregards what `history.seen[first:]` read of it."""
-    cursor = source.cursor
-    is_fresh = not (cursor.place or cursor.avoids or cursor.shuffle.epoch)
-    return is_fresh and bool(seen_of(history, history.contents_of(source), first))
+    return source.cursor.is_fresh and bool(seen_of(history, history.contents_of(source), first))
+
+
+def remade_plugin(history: DataHistory, source: SourceStart) -> Contents | None:
+    """Returns what a plug-in held when it was read before, if `source` is it with other samples, and starts anew."""
+    contents = history.contents_of(source)
+    if not contents.plugin or not source.cursor.is_fresh:
+        return None
+
+    for cursor in history.seen[history.n_ignored :]:
+        earlier = history.contents[cursor.contents]
+        is_related = earlier.plugin and earlier.plugin.may_share_samples_with(contents.plugin)
+        if is_related and not earlier.has_samples_of(contents):
+            return earlier
+    return None
 
 
 def with_era(history: DataHistory, era: Era, contents: dict[str, Contents], position: int = 0) -> DataHistory:

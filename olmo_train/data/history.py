@@ -5,7 +5,7 @@ A run's data is a list of eras. A new one begins where a resume changes the sour
 
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from olmo_train.data.mixture import Mixture
 
@@ -34,6 +34,20 @@ class Part:
 
 
 @dataclass(frozen=True)
+class PluginRecord:
+    """How a plug-in's samples were made."""
+
+    name: str
+    options: dict[str, Any]  # with references in place of secrets
+    code: str | None  # a hash of its class's code, if that is in a file
+    checksums: dict[str, str]  # of some of its samples, by index
+
+    def may_share_samples_with(self, other: "PluginRecord") -> bool:
+        is_built_alike = (self.name, self.options) == (other.name, other.options)
+        return is_built_alike or not self.checksums.items().isdisjoint(other.checksums.items())
+
+
+@dataclass(frozen=True)
 class Contents:
     """What a source holds, and how that is cut into samples."""
 
@@ -41,6 +55,7 @@ class Contents:
     seq_len: int
     n_samples: int
     packing: str | None = None  # a hash of how its conversations are packed, if it has any
+    plugin: PluginRecord | None = None  # if a plug-in makes the samples, which then count as one part
 
     @property
     def used_parts(self) -> list[tuple[int, str]]:
@@ -74,6 +89,11 @@ class Cursor:
     place: int = 0
     # Indices into the history's `seen`. This pass leaves out each sample that shares a token with those.
     avoids: list[int] = field(default_factory=list)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it is at the start of a first pass, which leaves nothing out."""
+        return not (self.place or self.avoids or self.shuffle.epoch)
 
     @property
     def whole_passes(self) -> int:
@@ -177,8 +197,11 @@ class DataHistory:
     def summaries(self, position: int) -> list[SourceSummary]:
         """Returns each source that the run has had, with its share of the first `position` samples."""
         counts = self.counts(position)
-        parts = {source.name: self.contents_of(source).parts for era in self.eras for source in era.sources}
-        return [
-            SourceSummary(name, len(own), sum(part.n_tokens for part in own), counts[name] / max(position, 1))
-            for name, own in parts.items()
-        ]
+        latest = {source.name: self.contents_of(source) for era in self.eras for source in era.sources}
+
+        summaries = []
+        for name, contents in latest.items():
+            n_files = 0 if contents.plugin else len(contents.parts)
+            n_tokens = sum(part.n_tokens for part in contents.parts)
+            summaries.append(SourceSummary(name, n_files, n_tokens, counts[name] / max(position, 1)))
+        return summaries

@@ -1,7 +1,7 @@
 """Reads one rank's batches ahead of the steps that need them."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from olmo_train.config.data import RepetitionFilter
-from olmo_train.data.files.corpus import Place, SampleReader
+from olmo_train.data.source import ReadOptions, Sample
 from olmo_train.data.stream import Stream
 
 READ_THREADS = 32
@@ -34,16 +34,17 @@ class Batch(NamedTuple):
 
     def select(self, rows: list[int]) -> "Batch":
         is_label = None if self.is_label is None else self.is_label[rows]
-        packed = self.packed and Packed(*(array[rows] for array in self.packed))
+        packed = None if self.packed is None else Packed(*(array[rows] for array in self.packed))
         return Batch(self.tokens[rows], self.sources[rows], self.masked[rows], is_label, packed)
 
     def targets(self, row: int) -> np.ndarray:
         """Returns the ids of a sample that count in the loss."""
-        counts = np.full(self.tokens.shape[1], True) if self.is_label is None else self.is_label[row]
-        return self.tokens[row, 1:][counts[1:] & ~self.masked[row]]
+        is_label = np.full(self.tokens.shape[1], True) if self.is_label is None else self.is_label[row]
+        return self.tokens[row, 1:][is_label[1:] & ~self.masked[row]]
 
 
 def is_repetitive(tokens: np.ndarray, rule: RepetitionFilter) -> bool:
+    """Returns whether a unit of one of the rule's lengths appears `max_count` times in a row."""
     for period in range(rule.min_period, min(rule.max_period + 1, len(tokens))):
         breaks = np.flatnonzero(tokens[:-period] != tokens[period:])
         longest_run = np.diff(breaks, prepend=-1, append=len(tokens) - period).max() - 1
@@ -52,52 +53,64 @@ def is_repetitive(tokens: np.ndarray, rule: RepetitionFilter) -> bool:
     return False
 
 
-def _packed(places: Sequence[Place], seq_len: int) -> Packed:
-    examples, positions = np.full((len(places), seq_len), PADDING, np.int32), np.zeros((len(places), seq_len), np.int64)
-    for row, (_, _, chats) in enumerate(places):
-        lengths = np.array([chat.length for chat in chats] or [seq_len])
+def _packed(samples: Sequence[Sample], seq_len: int) -> Packed:
+    examples = np.full((len(samples), seq_len), PADDING, np.int32)
+    positions = np.zeros((len(samples), seq_len), np.int64)
+    for row, sample in enumerate(samples):
+        lengths = np.array(sample.conversation_lengths or [seq_len])
+        starts = lengths.cumsum() - lengths
         used = lengths.sum()
         examples[row, :used] = np.repeat(np.arange(len(lengths)), lengths)
-        positions[row, :used] = np.arange(used) - np.repeat(lengths.cumsum() - lengths, lengths)
-    return Packed(examples, positions, np.array([bool(chats) for _, _, chats in places], bool))
+        positions[row, :used] = np.arange(used) - np.repeat(starts, lengths)
+
+    is_chat = np.array([bool(sample.conversation_lengths) for sample in samples], bool)
+    return Packed(examples, positions, is_chat)
 
 
-def read_places(reader: SampleReader, places: Sequence[Place], readers: ThreadPoolExecutor) -> Batch:
-    """Returns the samples at these places, as those of source 0 and with none filtered."""
+def read_samples(samples: Sequence[Sample], options: ReadOptions, readers: ThreadPoolExecutor) -> Batch:
+    """Returns these samples as a batch, as those of source 0 and with none filtered."""
+    rows = list(readers.map(lambda sample: sample.read(options), samples))
+    shape = (len(samples), options.seq_len)
 
-    def read_all(read: Callable[..., np.ndarray], dtype: type) -> np.ndarray:
-        return np.array(list(readers.map(lambda place: read(*place), places)), dtype).reshape(-1, reader.seq_len)
+    tokens = np.array([row.tokens for row in rows], np.int64).reshape(shape)
+    is_label = np.array([row.is_label for row in rows], bool).reshape(shape) if options.has_masks else None
+    packed = _packed(samples, options.seq_len) if options.has_chats else None
+    return Batch(tokens, np.zeros(len(samples), np.int64), np.zeros(len(samples), bool), is_label, packed)
 
-    return Batch(
-        read_all(reader.tokens, np.int64),
-        np.zeros(len(places), np.int64),
-        np.zeros(len(places), bool),
-        read_all(reader.labels, bool) if reader.has_masks else None,
-        _packed(places, reader.seq_len) if reader.has_chats else None,
-    )
+
+def _mask_repetitions(batch: Batch, samples: Sequence[Sample], rule: RepetitionFilter) -> int:
+    """Masks the repetitive samples and conversations of `batch`, and returns how many were conversations."""
+    n_conversations = 0
+    for row, (tokens, sample) in enumerate(zip(batch.tokens, samples, strict=True)):
+        lengths = sample.conversation_lengths
+        if not lengths:
+            batch.masked[row] = is_repetitive(tokens, rule)
+
+        # A conversation is judged alone, so that it costs its neighbours nothing.
+        for start, stop in pairwise([0, *accumulate(lengths)]):
+            if batch.is_label is not None and is_repetitive(tokens[start:stop], rule):
+                batch.is_label[row, start:stop] = False
+                n_conversations += 1
+    return n_conversations
 
 
 def read_batch(stream: Stream, indices: Sequence[int], readers: ThreadPoolExecutor) -> Batch:
     """Returns the samples with these global indices, of which the repetition filter has masked its own."""
     samples = stream.samples(indices)
-    reader = stream.reader_for(indices[0], samples) if indices else stream.reader
-    batch = read_places(reader, [sample[1:] for sample in samples], readers)
-    n_masked = 0
-    if rule := stream.config.repetition_filter:
-        for row, (tokens, sample) in enumerate(zip(batch.tokens, samples, strict=True)):
-            batch.masked[row] = not sample.examples and is_repetitive(tokens, rule)
-            # A conversation is judged alone, so that it costs its neighbours nothing.
-            for start, stop in pairwise([0, *accumulate(example.length for example in sample.examples)]):
-                if batch.is_label is not None and is_repetitive(tokens[start:stop], rule):
-                    batch.is_label[row, start:stop], n_masked = False, n_masked + 1
-    return batch._replace(sources=np.array([sample.source for sample in samples], np.int64), masked_examples=n_masked)
+    batch = read_samples(samples, stream.read_options_for(indices), readers)
+
+    rule = stream.config.repetition_filter
+    n_masked = _mask_repetitions(batch, samples, rule) if rule else 0
+    sources = np.array([stream.source_number(index) for index in indices], np.int64)
+    return batch._replace(sources=sources, masked_examples=n_masked)
 
 
 class Loader:
     """Yields a batch for each range of global sample indices. It has no state that a resume needs."""
 
     def __init__(self, stream: Stream, steps: Iterator[Sequence[int]]) -> None:
-        self._stream, self._steps = stream, steps
+        self._stream = stream
+        self._steps = steps
         self._batchers = ThreadPoolExecutor(min(stream.config.prefetch, READ_THREADS), "batch")
         self._readers = ThreadPoolExecutor(READ_THREADS, "read")
         self._ahead: deque[Future[Batch]] = deque()

@@ -1,31 +1,34 @@
-"""The training data as a function: from a global sample index to a source, a file and an offset."""
+"""The training data as a function: from a global sample index to a sample of one of the sources."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.config.data import DataConfig
 from olmo_train.config.spans import parse_tokens
-from olmo_train.data.comparison import contents_of, match_sources, source_change
+from olmo_train.data.comparison import match_sources
 from olmo_train.data.eras import with_era, with_mixes
-from olmo_train.data.files.corpus import Corpus, Example, SampleReader
+from olmo_train.data.files.corpus import Corpus
 from olmo_train.data.files.label_masks import with_label_masks
-from olmo_train.data.files.tokens import TokenFile, open_token_file, open_token_files
-from olmo_train.data.history import Contents, DataHistory, Era, Mix, Part
+from olmo_train.data.files.records import reopen_files
+from olmo_train.data.files.tokens import TokenFile, open_token_files
+from olmo_train.data.history import Contents, DataHistory, Era, Mix, SourceStart
+from olmo_train.data.plugin_source import PluginSource, reopen_plugin
+from olmo_train.data.source import ReadOptions, Sample, Source
 from olmo_train.data.source_order import SourceOrder
-from olmo_train.storage import locate
 
 
-class Sample(NamedTuple):
-    source: int  # an index into the config's sources, or -1 for a source that it no longer has
-    file: TokenFile
-    offset: int  # in tokens
-    examples: tuple[Example, ...] = ()  # the conversations of a packed sample, the first of which is at `offset`
+def _open_source(name: str, config: DataConfig, vocab_size: int) -> Source:
+    section = config.named_sources[name]
+    if section.plugin:
+        return PluginSource(name, section.plugin, config.seq_len, vocab_size)
+
+    files = open_token_files(section.paths, section.dtype or config.dtype, vocab_size)
+    corpus = Corpus(with_label_masks(files, section.label_masks), config.seq_len)
+    corpus.report_packing(f"source {name}" if config.sources else "data.paths")
+    return corpus
 
 
 class Stream:
@@ -36,16 +39,10 @@ class Stream:
         self.vocab_size = vocab_size
         self.seed = seed if config.seed is None else config.seed
         self.names = list(config.named_sources)
+        self.sources = {name: _open_source(name, config, vocab_size) for name in self.names}
+        self.read_options = ReadOptions.of(list(self.sources.values()), config, vocab_size)
 
-        self.corpora: list[Corpus] = []
-        for name, source in config.named_sources.items():
-            files = open_token_files(source.paths, source.dtype or config.dtype, vocab_size)
-            corpus = Corpus(with_label_masks(files, source.label_masks), config.seq_len)
-            corpus.report_packing(f"source {name}" if config.sources else "data.paths")
-            self.corpora.append(corpus)
-        self.reader = SampleReader(config, vocab_size, self.files)
-
-        self.epoch_size = sum(map(len, self.corpora))
+        self.epoch_size = sum(map(len, self.sources.values()))
         require(
             self.epoch_size >= batch_size,
             f"the data is smaller than one batch: it holds {self.epoch_size} samples of data.seq_len "
@@ -53,19 +50,31 @@ class Stream:
         )
         if config.order == "olmo":
             self.epoch_size -= self.epoch_size % batch_size
-        for name, corpus in self.corpus_by_name.items():
+        for name, corpus in self.corpora.items():
             require(len(corpus), f"no file of data source {name} is as long as data.seq_len ({config.seq_len})")
 
-        self.contents = {name: contents_of(corpus) for name, corpus in self.corpus_by_name.items()}
+        self.contents = {name: source.fingerprint() for name, source in self.sources.items()}
         self.go_on_from(self.new_history(DataHistory()))
 
     @property
-    def corpus_by_name(self) -> dict[str, Corpus]:
-        return dict(zip(self.names, self.corpora, strict=True))
+    def reader(self) -> ReadOptions:
+        return self.read_options
+
+    def read(self, file: TokenFile, offset: int) -> Any:
+        return file.read(offset, self.config.seq_len, self.vocab_size, self.config.cache)
+
+    def open_on_this_rank(self) -> None:
+        for source in self.sources.values():
+            source.open_on_this_rank()
+
+    @property
+    def corpora(self) -> dict[str, Corpus]:
+        """The sources that are token files."""
+        return {name: source for name, source in self.sources.items() if isinstance(source, Corpus)}
 
     @property
     def files(self) -> list[TokenFile]:
-        return [file for corpus in self.corpora for file in corpus.files]
+        return [file for corpus in self.corpora.values() for file in corpus.files]
 
     # The history
 
@@ -74,7 +83,7 @@ class Stream:
         self.history = history
         self._mixtures = [era.mixture() for era in history.eras]
         self._orders: dict[tuple[int, int], SourceOrder] = {}  # by era and source
-        self._opened: dict[int, Corpus] = {}  # by the index of the history's contents
+        self._opened: dict[int, Source] = {}  # by the index of the history's contents
 
     def fingerprint(self) -> DataHistory:
         """Returns all that decides the stream, for a checkpoint."""
@@ -110,8 +119,8 @@ class Stream:
     def _era(self, position: int, tokens: int) -> Era:
         """Returns the config's era from `position` on, as yet without sources."""
         weights = [
-            len(corpus) if source.weight is None else source.weight
-            for source, corpus in zip(self.config.named_sources.values(), self.corpora, strict=True)
+            len(self.sources[name]) if section.weight is None else section.weight
+            for name, section in self.config.named_sources.items()
         ]
         mixes = [Mix(position, weights)]
         for mix in self._staged_mixes(position, tokens):
@@ -130,9 +139,8 @@ class Stream:
                 return f"data.{key} was {old} and is now {new}"
 
         recorded = {source.name: history.contents_of(source) for source in last.sources}
-        corpora = self.corpus_by_name
         for name, old_name in match_sources(recorded, self.contents).items():
-            if change := source_change(name, recorded[old_name], corpora[name]):
+            if change := self.sources[name].change_since(recorded[old_name], name):
                 return change
         if last.order == "olmo" and last.epoch_size != self.epoch_size:
             return "with data.order: olmo, train.global_batch_size decides where an epoch ends"
@@ -155,7 +163,7 @@ class Stream:
     def passes(self, n_samples: int) -> dict[str, float]:
         """Returns how often the first `n_samples` go over each source."""
         counts = self.history.counts(n_samples)
-        return {name: counts[name] / len(corpus) for name, corpus in self.corpus_by_name.items()}
+        return {name: counts[name] / len(source) for name, source in self.sources.items()}
 
     # The samples
 
@@ -173,57 +181,62 @@ class Stream:
 
         found = {}
         for (era_number, source_number), by_index in draws.items():
-            era = self.history.eras[era_number]
-            source = era.sources[source_number]
-            if (era_number, source_number) not in self._orders:
-                self._orders.setdefault((era_number, source_number), SourceOrder(self.history, era, source))
-            numbers = self._orders[era_number, source_number].samples(list(by_index.values()))
-
-            corpus = self._corpus(source.cursor.contents)
-            in_config = self.names.index(source.name) if source.name in self.names else -1
+            source = self._opened_source(self.history.eras[era_number].sources[source_number])
+            numbers = self._order(era_number, source_number).samples(list(by_index.values()))
             for index, number in zip(by_index, numbers, strict=True):
-                found[index] = Sample(in_config, *corpus.find(number))
+                found[index] = source[number]
         return [found[index] for index in indices]
+
+    def _order(self, era_number: int, source_number: int) -> SourceOrder:
+        key = (era_number, source_number)
+        if key not in self._orders:
+            era = self.history.eras[era_number]
+            # Another thread may have been first, and its order may already have an index.
+            self._orders.setdefault(key, SourceOrder(self.history, era, era.sources[source_number]))
+        return self._orders[key]
+
+    def _source_at(self, index: int) -> SourceStart:
+        era, source, _ = self._pick(index)
+        return self.history.eras[era].sources[source]
 
     def source_name(self, index: int) -> str:
         """Returns the name that the source of a global sample had at that point of the run."""
-        era, source, _ = self._pick(index)
-        return self.history.eras[era].sources[source].name
+        return self._source_at(index).name
 
-    def reader_for(self, index: int, samples: list[Sample]) -> SampleReader:
-        """Returns a reader for a batch of any era, whose first global sample is `index`."""
-        era = self.history.eras[self.history.era_number(index)]
-        if era is self.history.eras[-1]:
-            return self.reader
-        files = self.files + [sample.file for sample in samples]
-        return SampleReader(replace(self.config, seq_len=era.seq_len), self.vocab_size, files)
+    def source_number(self, index: int) -> int:
+        """Returns which of the config's sources gives a global sample, or -1 for one that it no longer has."""
+        name = self.source_name(index)
+        return self.names.index(name) if name in self.sources else -1
 
-    def read(self, file: TokenFile, offset: int, examples: tuple[Example, ...] = ()) -> np.ndarray:
-        return self.reader.tokens(file, offset, examples)
+    def read_options_for(self, indices: Sequence[int]) -> ReadOptions:
+        """Returns how to read a batch, which may be of an earlier era."""
+        eras = self.history.eras
+        era = eras[self.history.era_number(indices[0])] if indices else eras[-1]
+        if era is eras[-1]:
+            return self.read_options
 
-    def _corpus(self, index: int) -> Corpus:
+        earlier = [self._opened_source(self._source_at(index)) for index in indices]
+        options = ReadOptions.of([*self.sources.values(), *earlier], self.config, self.vocab_size)
+        return replace(options, seq_len=era.seq_len)
+
+    def _opened_source(self, start: SourceStart) -> Source:
+        index = start.cursor.contents
         if index not in self._opened:
             recorded = self.history.contents[index]
-            names = [name for name in self.names if self.contents[name] == recorded]
-            self._opened[index] = self.corpus_by_name[names[0]] if names else self._reopened(recorded)
+            current = [self.sources[name] for name in self.names if self.contents[name] == recorded]
+            self._opened[index] = current[0] if current else self._reopened(start.name, recorded)
         return self._opened[index]
 
-    def _reopened(self, recorded: Contents) -> Corpus:
-        """Opens a source of an earlier era, from the config's files or else from where its own last were."""
-        current = {(file.n_tokens, file.digest): file for file in self.files}
-
-        def reopen(part: Part) -> TokenFile:
-            file = current.get(part.identity)
-            if file is None:
-                file = open_token_file(locate(part.location), part.dtype or self.config.dtype, self.vocab_size)
-                require((file.n_tokens, file.digest) == part.identity, f"{part.location} now holds other tokens")
-            if file.mask and part.mask and file.mask.digest == part.mask.digest:
-                return file
-            masks = [part.mask.location] if part.mask and part.mask.location and not file.is_chat else []
-            return with_label_masks([replace(file, mask=None)], masks)[0]
+    def _reopened(self, name: str, recorded: Contents) -> Source:
+        """Opens a source of an earlier era, which the config no longer has as it was."""
+        if recorded.plugin:
+            try:
+                return reopen_plugin(name, recorded, list(self.sources.values()), self.vocab_size)
+            except UserError as error:
+                raise UserError(f"that step read a plug-in which the config no longer has: {error}") from None
 
         try:
-            with ThreadPoolExecutor(32) as pool:
-                return Corpus(list(pool.map(reopen, recorded.parts)), recorded.seq_len)
+            files = reopen_files(recorded.parts, self.files, self.config.dtype, self.vocab_size)
+            return Corpus(files, recorded.seq_len)
         except UserError as error:
             raise UserError(f"that step read files which the config no longer names: {error}") from None

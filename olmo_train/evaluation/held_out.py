@@ -8,12 +8,13 @@ import numpy as np
 
 from olmo_train.base.errors import require
 from olmo_train.config import RunConfig
-from olmo_train.data.files.corpus import Corpus, SampleReader
+from olmo_train.data.files.corpus import Corpus
 from olmo_train.data.files.label_masks import with_label_masks
 from olmo_train.data.files.tokens import expand, open_token_files
 from olmo_train.data.inputs import check_same_tokenizer
-from olmo_train.data.loader import READ_THREADS, Batch, read_places
+from olmo_train.data.loader import READ_THREADS, Batch, read_samples
 from olmo_train.data.permutation import permute
+from olmo_train.data.source import ReadOptions
 from olmo_train.data.tokenizer import Tokenizer, tokenizer_of
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.evaluation.text import TextSamples, is_text
@@ -29,8 +30,8 @@ class TokenSamples:
         files = with_label_masks(open_token_files(paths, dtype, vocab_size), [])
         self.tokenizer = tokenizer_of(files)
         self._corpus = Corpus(files, seq_len)
-        self._reader = SampleReader(config.data, vocab_size, files)
-        self.has_chats = self._reader.has_chats
+        self._read_options = ReadOptions.of([self._corpus], config.data, vocab_size)
+        self.has_chats = self._corpus.has_chats
 
         self._corpus.report_packing(key)
         if self.has_chats:
@@ -41,9 +42,9 @@ class TokenSamples:
         return len(self._corpus)
 
     def batch(self, numbers: list[int]) -> Batch:
-        places = [self._corpus.find(number) for number in numbers]
+        samples = [self._corpus[number] for number in numbers]
         with ThreadPoolExecutor(READ_THREADS) as pool:
-            return read_places(self._reader, places, pool)
+            return read_samples(samples, self._read_options, pool)
 
 
 def _open_samples(label: str, config: RunConfig, tokenizer: Tokenizer | None) -> TokenSamples | TextSamples:

@@ -41,6 +41,9 @@ def _saved_tree(checkpoint: Checkpoint) -> dict[str, Any]:
         tree.pop(key, None)
     for key in ("loss", "objective"):
         tree["train"].pop(key, None)
+    for source in (tree["data"].get("sources") or {}).values():
+        if source.pop("plugin", None):
+            source["paths"] = "unused"
     tree["data"]["tokenizer"] = None  # The checkpoint has its own copy.
     return tree
 

@@ -13,7 +13,8 @@ from olmo_train.config import RunConfig
 from olmo_train.data.history import DataHistory
 from olmo_train.data.inputs import find_tokenizer, open_stream
 from olmo_train.data.loader import READ_THREADS, Batch, read_batch
-from olmo_train.data.stream import Sample, Stream
+from olmo_train.data.source import Sample
+from olmo_train.data.stream import Stream
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.plan.skips import entries_for, with_skips
 from olmo_train.plan.steps import Plan
@@ -80,17 +81,15 @@ def _indices(config: RunConfig, epoch_size: int, progress: Progress, step: int) 
 
 def _described(source: str, sample: Sample, batch: Batch, row: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
     tokens = batch.tokens[row].tolist()
-    without_padding = tokens[: sum(example.length for example in sample.examples) or None]
-    examples = [{"path": str(file.location), "offset": at, "length": length} for file, at, length in sample.examples]
+    without_padding = tokens[: sum(sample.conversation_lengths) or None]
     return {
         "source": source,
-        "path": str(sample.file.location),
-        "offset": sample.offset,
+        **sample.origin(),
         "masked": bool(batch.masked[row]),
         "tokens": tokens,
         "targets": batch.targets(row).tolist(),
         "text": tokenizer.decode(without_padding) if tokenizer else None,
-    } | ({"examples": examples} if examples else {})
+    }
 
 
 def samples_of_step(config: RunConfig, step: int) -> list[dict[str, Any]]:

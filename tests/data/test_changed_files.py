@@ -62,11 +62,11 @@ def test_a_file_may_be_written_again_but_not_replaced_while_it_is_read(request, 
     stream = open_stream(url, cache=store == "cached")
     write(2)
     if store != "cached":  # A copy that has been made stays right.
-        assert stream.read(stream.files[0], 8).tolist() == tokens[8:12].tolist()
+        assert stream.sources["data"][2].read(stream.read_options).tokens.tolist() == tokens[8:12].tolist()
     tokens[4000] += 1
     write(3)
     with pytest.raises(UserError, match=r"a\.npy was replaced or edited since the run started"):
-        stream.read(stream.files[0], 8)
+        stream.sources["data"][2].read(stream.read_options)
 
 
 def test_prepare_overwrite_stops_a_run_on_those_tokens(lab, cli):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from olmo_train.config.data import DataConfig, Source, Stage
+from olmo_train.config.data import DataConfig, MixStage, SourceConfig
 from olmo_train.config.schema import convert
 from olmo_train.data import source_order
 from olmo_train.data.eras import with_read_up_to
@@ -60,8 +60,8 @@ def random_config(chance, folder, last):
     options = {"dtype": "uint16", "seed": chance.choice([0, 0, 0, 1])}
     if len(groups) == 1 and chance.random() < 0.5:
         return DataConfig(seq_len, *groups.values(), order=chance.choice(["olmo", "keyed"]), **options)
-    sources = {name: Source(paths, chance.randint(1, 4)) for name, paths in groups.items()}
-    stages = [Stage(chance.randint(1, 600), {chance.choice(list(sources)): 1})]
+    sources = {name: SourceConfig(paths, chance.randint(1, 4)) for name, paths in groups.items()}
+    stages = [MixStage(chance.randint(1, 600), {chance.choice(list(sources)): 1})]
     return DataConfig(seq_len, sources=sources, stages=stages[: chance.randint(0, 1)], **options)
 
 
@@ -115,7 +115,7 @@ def test_a_stage_after_an_average_avoids_what_each_input_read_in_its_own_order(t
 
 def test_new_weights_hold_from_the_resume_on(tmp_path):
     def stream_with(weight):
-        sources = {name: Source([str(tmp_path / name)], share) for name, share in [("a", weight), ("b", 1)]}
+        sources = {name: SourceConfig([str(tmp_path / name)], share) for name, share in [("a", weight), ("b", 1)]}
         return Stream(DataConfig(4, sources=sources, dtype="uint16"), 0, 257, 1)
 
     write_tokens(tmp_path / "a", 4000, seed=1)

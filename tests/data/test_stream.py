@@ -11,7 +11,7 @@ import pytest
 
 from olmo_train import UserError
 from olmo_train.checkpoint.progress import Progress
-from olmo_train.config.data import DataConfig, RepetitionFilter, Source, Stage
+from olmo_train.config.data import DataConfig, MixStage, RepetitionFilter, SourceConfig
 from olmo_train.data.loader import Loader, is_repetitive
 from olmo_train.data.mixture import Mixture
 from olmo_train.data.permutation import permute, unpermute
@@ -89,10 +89,10 @@ def test_proportions_hold_in_every_window(seed):
 
 
 def test_a_source_goes_on_across_stages_and_repeats_in_a_fresh_order(tmp_path):
-    sources = {name: Source([str(tmp_path / name)], weight=1) for name in ("large", "small")}
+    sources = {name: SourceConfig([str(tmp_path / name)], weight=1) for name in ("large", "small")}
     write_tokens(tmp_path / "large", 4000)
     write_tokens(tmp_path / "small", 80)
-    stream = open_stream(sources=sources, stages=[Stage("120T", {"small": 1})], dtype="uint16")
+    stream = open_stream(sources=sources, stages=[MixStage("120T", {"small": 1})], dtype="uint16")
     assert Counter(name for name, _ in places(stream, range(30))) == {"large": 15, "small": 15}
     small = [offset for name, offset in places(stream, range(55)) if name == "small"]
     assert sorted(small[:20]) == sorted(small[20:]) == list(range(0, 80, 4)) and small[:20] != small[20:]

@@ -9,7 +9,18 @@ import torch
 import torch.nn.functional as F
 
 from olmo_train import Generator, RunConfig, Trainer, Transformer, UserError
-from tests.support.lab import LOSS, NORM, RATE, ROUNDING, Run, assert_close, assert_identical, fit, write_tokens
+from tests.support.lab import (
+    LOSS,
+    NORM,
+    RATE,
+    ROUNDING,
+    Run,
+    assert_close,
+    assert_identical,
+    first_samples,
+    fit,
+    write_tokens,
+)
 from tests.support.meddling import nan_in
 from tests.support.ranks import ROOT, on_ranks
 
@@ -83,7 +94,7 @@ def test_it_compiles_and_runs_in_bf16(lab):
 
 def test_a_loss_gives_the_gradient_of_plain_autograd(lab):
     trainer = Trainer(config := lab.config(IDEAS, "train.loss=smoothed", "extra.smoothing=0.2", "train.stop_at=1"))
-    tokens = torch.stack([torch.tensor(trainer.stream.read(*s[1:])) for s in trainer.stream.samples(range(12))])
+    tokens = first_samples(trainer, 12)
     model, row = Transformer(config.model, config.seed), trainer.fit()
     logits, targets = model(tokens)[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
     loss = F.cross_entropy(logits, targets, label_smoothing=0.2)

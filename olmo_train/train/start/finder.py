@@ -43,7 +43,7 @@ from olmo_train.storage import Location, locate
 from olmo_train.train.start.changes import changed_keys, changed_secrets, dropped_extra, dropped_mup, saved_config
 from olmo_train.train.start.free_folder import check_folder_is_free
 from olmo_train.train.start.load_keys import ignored_load_keys, own_step_in_load_path
-from olmo_train.train.start.new_stage import foreign_progress, history_of, repeat_warnings, require_unseen_conversations
+from olmo_train.train.start.new_stage import foreign_progress, history_of, repeat_warnings, require_unseen_samples
 
 
 @dataclass
@@ -102,6 +102,7 @@ class StartFinder:
     def start(self) -> Start:
         """Loads the run's start, and has the stream follow its history."""
         self.hosts.on_first(lambda: check_version(self.run))
+        self.hosts.on_each(self.stream.open_on_this_rank)
         resumed = self.resume()
         start = self._compared_with_config(resumed) if resumed else self.begin()
         self._input_warnings = self.hosts.on_first(lambda: self._check_inputs(start))
@@ -111,7 +112,7 @@ class StartFinder:
     def _check_inputs(self, start: Start) -> list[str]:
         """Refuses inputs that do not fit each other. A run that began before they were compared gets warnings."""
         packed_before = self._packed_before if start.manifest or start.progress.step else None
-        refuse_overlong(self.config, self.stream.corpus_by_name, packed_before)
+        refuse_overlong(self.config, self.stream.corpora, packed_before)
 
         eos_id = start.tokenizer.eos_id if start.tokenizer else None
         problems = disagreements(self.stream, self.config.eval.sets, eos_id)
@@ -218,7 +219,7 @@ class StartFinder:
         start.data_history = self.hosts.on_first(lambda: self.stream.continued(saved.data, progress.furthest_position))
         of_sources = self.stream.source_changes_since(saved.data)
         if phrases := [phrase for phrase in (self.stream.change_since(saved.data), *of_sources) if phrase]:
-            require_unseen_conversations(start.data_history, config.data.allow_change)
+            require_unseen_samples(start.data_history, config.data.allow_change)
             start.changes.append(Change(progress.step, progress.tokens, "data", None, "; ".join(phrases)))
         if not old:
             return None
@@ -310,7 +311,7 @@ class StartFinder:
         """Gives `start` the data of a run that begins at step 0."""
         config = self.config
         history = self.hosts.on_first(lambda: history_of(weights, config.load_data_position, self.stream))
-        require_unseen_conversations(history, config.data.allow_change)
+        require_unseen_samples(history, config.data.allow_change)
         start.data_history = history
         start.warnings += self.hosts.on_first(lambda: repeat_warnings(history, config, self.stream.epoch_size))
 

@@ -4,14 +4,14 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from olmo_train.base.errors import require
+from olmo_train.base.errors import UserError, require
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.state import Weights
 from olmo_train.config import RunConfig
 from olmo_train.config.schema import convert
 from olmo_train.config.yaml_text import MAX_BYTES, parse_yaml
-from olmo_train.data.eras import seen_of, starts_over, with_era, with_read_up_to
+from olmo_train.data.eras import remade_plugin, seen_of, starts_over, with_era, with_read_up_to
 from olmo_train.data.history import DataHistory, SourceStart
 from olmo_train.data.source_order import SourceOrder
 from olmo_train.data.stream import Stream
@@ -78,11 +78,22 @@ def _foreign_history(weights: Weights, stream: Stream, must_have_begun: bool) ->
     return with_read_up_to(with_era(DataHistory(), era, stream.contents), position)
 
 
-def require_unseen_conversations(history: DataHistory, allow_change: bool) -> None:
-    """Refuses a source of the last era that cannot go on, as asked, because its conversations are packed anew."""
+def require_unseen_samples(history: DataHistory, allow_change: bool) -> None:
+    """Refuses a source of the last era that cannot go on, as asked, because its samples are packed or made anew."""
+    if allow_change:
+        return
+
     for source in history.eras[-1].sources:
+        if earlier := remade_plugin(history, source):
+            now = history.contents_of(source)
+            raise UserError(
+                f"the plug-in of source {source.name} has been trained on, with {earlier.n_samples:,} samples of "
+                f"{earlier.seq_len} tokens. It now gives {now.n_samples:,} of {now.seq_len}, which are not all the "
+                "same ones, so it cannot go on with the unseen ones. To keep its place, give it the code, the options "
+                "and the data.seq_len that it had. To start it anew, set data.allow_change: true"
+            )
         require(
-            allow_change or not starts_over(history, source, history.n_ignored),
+            not starts_over(history, source, history.n_ignored),
             f"some conversations of source {source.name} have been trained on, and with other files or another "
             "data.seq_len they are packed into other samples, so it cannot go on with the unseen ones. To keep "
             "its place, give it the files and the data.seq_len that it had, and put new files in a source of their "
