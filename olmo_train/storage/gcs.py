@@ -26,7 +26,13 @@ T = TypeVar("T")
 CHUNK_BYTES = 32 << 20
 _SINGLE_REQUEST_BYTES = 8 << 20  # The client sends more than this as a resumable upload.
 _NO_GENERATION = 0  # As a precondition: the object does not exist.
-_NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError, auth_errors.TransportError, RetryError, DataCorruption)
+_NETWORK_ERRORS = (
+    OSError,
+    urllib3.exceptions.HTTPError,
+    auth_errors.TransportError,
+    RetryError,
+    DataCorruption,
+)
 _client_lock = threading.Lock()
 
 
@@ -36,7 +42,7 @@ class _ChangedError(StorageError):
 
 @cache
 def _client(pid: int) -> Client:
-    """Returns this process's client: one must not cross a fork."""
+    """Return this process's client: one must not cross a fork."""
     if os.environ.get("STORAGE_EMULATOR_HOST"):  # Older clients would still look for credentials.
         client = Client.create_anonymous_client()
     else:
@@ -47,18 +53,19 @@ def _client(pid: int) -> Client:
                 raise
             warn("no Google Cloud credentials were found, so only public buckets can be read")
             client = Client.create_anonymous_client()
-    for scheme in ("http://", "https://"):  # The client has no setting for its pool of 10 connections.
+    # The client has no setting for its pool of 10 connections.
+    for scheme in ("http://", "https://"):
         client._http.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=remote.CONNECTIONS))
     return client
 
 
-def _once() -> dict[str, Any]:
-    """Returns the options of a request that the client does not retry itself."""
+def _no_retry() -> dict[str, Any]:
+    """Return the options of a request that the client does not retry itself."""
     return {"retry": None, "timeout": remote.timeout_seconds()}
 
 
 def _version(blob: Blob) -> str:
-    """Returns the generation, quoted like an ETag. Google's ETags differ between downloads and metadata."""
+    """Return the generation, quoted like an ETag. Google's own ETags vary with the request."""
     return f'"{blob.generation}"'
 
 
@@ -87,16 +94,19 @@ class GcsLocation(remote.BucketLocation):
             kind = remote.TransientError if getattr(error, "retryable", False) else StorageError
             raise kind(f"{self}: {error}") from None
 
-    def _described(self) -> Blob:
-        def describe(bucket: Bucket) -> Blob:
-            (blob := bucket.blob(self._key)).reload(**_once())
+    def _loaded_blob(self) -> Blob:
+        """Return this object with its metadata loaded."""
+
+        def load(bucket: Bucket) -> Blob:
+            blob = bucket.blob(self._key)
+            blob.reload(**_no_retry())
             return blob
 
         self._require_key()
-        return self._call(describe)
+        return self._call(load)
 
     def stat(self) -> Stat:
-        blob = self._described()
+        blob = self._loaded_blob()
         return Stat(blob.size, _version(blob))
 
     def read(self, start: int = 0, length: int | None = None) -> bytes:
@@ -104,9 +114,18 @@ class GcsLocation(remote.BucketLocation):
 
     def read_with_version(self, start: int, length: int | None) -> tuple[bytes, str]:
         def download(bucket: Bucket) -> tuple[bytes, str]:
-            blob, span = bucket.blob(self._key), {} if length is None else {"start": start, "end": start + length - 1}
-            try:  # Raw, or an object that is stored with Content-Encoding: gzip would not have its stated size.
-                return blob.download_as_bytes(raw_download=True, checksum=None, **span, **_once()), _version(blob)
+            blob = bucket.blob(self._key)
+            span = {} if length is None else {"start": start, "end": start + length - 1}
+            try:
+                # Raw, or an object stored with Content-Encoding: gzip would not have its stated
+                # size.
+                data = blob.download_as_bytes(
+                    raw_download=True,
+                    checksum=None,
+                    **span,
+                    **_no_retry(),
+                )
+                return data, _version(blob)
             except GoogleAPICallError as error:
                 if error.code != 416:  # The range starts past the end.
                     raise
@@ -114,17 +133,19 @@ class GcsLocation(remote.BucketLocation):
 
         self._require_key()
         data, version = self._call(download)
-        if length is not None and len(data) > length:  # The client does not show the reply's Content-Range.
+        if length is not None and len(data) > length:
+            # The server ignored the range. The client does not show the reply's Content-Range.
             remote.check_range(self.url, start, None)
         return data[:length], version
 
     def write(self, data: bytes | memoryview) -> None:
-        # A newer job cannot cancel an upload, as it does on S3. So a long one replaces only what it found at its start.
+        # A newer job cannot cancel an upload, as it does on S3. So a long one replaces only what it
+        # found at its start.
         generation = None
         if len(data) > _SINGLE_REQUEST_BYTES:
             generation = _NO_GENERATION
             with suppress(MissingError):
-                generation = self._described().generation
+                generation = self._loaded_blob().generation
         self._upload(data, generation)
 
     def write_new(self, data: bytes | memoryview) -> bool:
@@ -135,14 +156,19 @@ class GcsLocation(remote.BucketLocation):
         return True
 
     def _upload(self, data: bytes | memoryview, generation: int | None) -> Blob:
-        options = _once() | {"size": len(data), "if_generation_match": generation, "checksum": "crc32c"}
-        if len(data) > CHUNK_BYTES:  # The client resends a single chunk, where our retry would start over.
+        options = _no_retry()
+        options |= {"size": len(data), "if_generation_match": generation, "checksum": "crc32c"}
+        if len(data) > CHUNK_BYTES:
+            # The client resends a single chunk, where our retry would start over.
             options["retry"] = DEFAULT_RETRY.with_deadline(remote.timeout_seconds())
         # Unlike BytesIO, this reader does not copy a checkpoint's gigabytes.
         return self._replace(lambda blob: blob.upload_from_file(pyarrow.BufferReader(data), **options))
 
     def _replace(self, write: Callable[[Blob], None]) -> Blob:
-        """Calls `write` on this object, and returns the object. A write whose reply was lost counts as done."""
+        """Call `write` on this object and return it.
+
+        A write whose reply was lost counts as done.
+        """
         write_id = uuid.uuid4().hex
 
         def attempt(bucket: Bucket) -> Blob:
@@ -156,25 +182,35 @@ class GcsLocation(remote.BucketLocation):
         except (_ChangedError, MissingError):  # A second compose finds its first part replaced.
             if not self._was_written_by(write_id):
                 raise
-        return self._described()
+        return self._loaded_blob()
 
     def _metadata(self) -> dict[str, str]:
-        return self._described().metadata or {}
+        return self._loaded_blob().metadata or {}
 
     def write_from(self, offset: int, data: bytes) -> None:
         # The store joins whole objects, so it can append but not truncate.
-        if not offset or (old := self._described()).size != offset:
-            return super().write_from(offset, data)
+        old = self._loaded_blob() if offset else None
+        if old is None or old.size != offset:
+            super().write_from(offset, data)
+            return
+
         end = self.with_suffix(".unfinished")
         parts = [old, end._upload(data, None)]
-        self._replace(lambda blob: blob.compose(parts, if_generation_match=old.generation, **_once()))
-        return self._delete_key(end._key)
+        options = {"if_generation_match": old.generation, **_no_retry()}
+        self._replace(lambda blob: blob.compose(parts, **options))
+        self._delete_key(end._key)
 
     def _list_page(self, marker: str | None) -> tuple[dict[str, bool], str | None]:
         def list_page(bucket: Bucket) -> tuple[dict[str, bool], str | None]:
-            listing = bucket.list_blobs(prefix=self._prefix, delimiter="/", page_token=marker, **_once())
+            listing = bucket.list_blobs(
+                prefix=self._prefix,
+                delimiter="/",
+                page_token=marker,
+                **_no_retry(),
+            )
             files = {blob.name: False for blob in next(listing.pages)}
-            return files | {prefix[:-1]: True for prefix in listing.prefixes}, listing.next_page_token
+            folders = {prefix[:-1]: True for prefix in listing.prefixes}
+            return files | folders, listing.next_page_token
 
         try:
             return self._call(list_page)
@@ -183,18 +219,19 @@ class GcsLocation(remote.BucketLocation):
 
     def _delete_key(self, key: str) -> None:
         with suppress(MissingError):
-            self._call(lambda bucket: bucket.delete_blob(key, **_once()))
+            self._call(lambda bucket: bucket.delete_blob(key, **_no_retry()))
 
     def deletion_warning(self) -> str | None:
-        """Returns a warning if the bucket has soft delete, which a new one has by default."""
+        """Return a warning if the bucket has soft delete, which a new one has by default."""
 
         def seconds_kept(bucket: Bucket) -> int:
-            bucket.reload(**_once())
-            return int(bucket._properties.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
+            bucket.reload(**_no_retry())
+            policy = bucket._properties.get("softDeletePolicy", {})
+            return int(policy.get("retentionDurationSeconds", 0))
 
         try:
             seconds = self._call(seconds_kept)
-        except StorageError:  # The right to write objects does not include that to read the bucket's settings.
+        except StorageError:  # An account that may write objects need not see the settings.
             return None
         if not seconds:
             return None
@@ -205,4 +242,4 @@ class GcsLocation(remote.BucketLocation):
         )
 
     def discard_unfinished(self, wanted: Callable[[str], object]) -> None:
-        """Does nothing: unfinished uploads cannot be listed, and the store drops them after a week."""
+        """Do nothing: unfinished uploads cannot be listed, and the store drops them in a week."""

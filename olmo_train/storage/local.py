@@ -54,7 +54,9 @@ class LocalLocation(Location):
             stop = min(start + length, os.fstat(file.fileno()).st_size)
             if stop <= start:
                 return b""
-            # Only this range is mapped, and only for now: a corpus then costs no descriptors and no memory.
+
+            # Map only this range, and only briefly, so that a corpus holds no descriptors or
+            # memory.
             base = start - start % mmap.ALLOCATIONGRANULARITY
             with mmap.mmap(file.fileno(), stop - base, access=mmap.ACCESS_READ, offset=base) as mapped:
                 if length < 1 << 20:  # Read-ahead would fetch megabytes around every sample.
@@ -86,7 +88,7 @@ class LocalLocation(Location):
             self._sync_folder()
 
     def _sync_folder(self) -> None:
-        """Makes a new name survive a power cut."""
+        """Make a new name survive a power cut."""
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -115,7 +117,7 @@ class LocalLocation(Location):
         return created
 
     def _reserve_and_rename(self, draft: Path) -> bool:
-        """Does `write_new` without hard links, as on a mounted bucket. The file is empty for a moment."""
+        """Do `write_new` without hard links, as on a mounted bucket. The file is briefly empty."""
         try:
             self.path.touch(exist_ok=False)
         except FileExistsError:

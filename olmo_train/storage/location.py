@@ -47,44 +47,46 @@ class Location(ABC):
 
     @abstractmethod
     def read(self, start: int = 0, length: int | None = None) -> bytes:
-        """The whole file, or a range of it, which comes back short if the file ends first."""
+        """Return the whole file, or a range of it, which is short if the file ends first."""
 
     @abstractmethod
     def write(self, data: bytes | memoryview) -> None:
-        """Replaces the file atomically and durably."""
+        """Replace the file atomically and durably."""
 
     @abstractmethod
     def children(self) -> dict[str, bool]:
-        """The names in a folder, each with whether it is a folder. A missing folder has none."""
+        """Return a folder's names, each with whether it is a folder. A missing folder has none."""
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None:
-        """Removes these files of a folder, where they exist."""
+        """Remove these files of a folder, where they exist."""
 
     @abstractmethod
     def discard_unfinished(self, wanted: Callable[[str], object]) -> None:
-        """Drops what interrupted writes left, for the files whose relative path passes `wanted`."""
+        """Drop what interrupted writes left, for the files whose relative path passes `wanted`."""
 
     def read_with_version(self, start: int, length: int) -> tuple[bytes, str]:
-        """Returns a range of the file, and the file's `Stat.version` as of that read or later."""
+        """Return a range of the file, and the file's `Stat.version` as of that read or later."""
         return self.read(start, length), self.stat().version
 
     def version(self) -> str:
-        """Returns `Stat.version`, which is empty if the store gives none."""
+        """Return `Stat.version`, which is empty if the store gives none."""
         return self.stat().version
 
     def copy_to(self, target: IO[bytes]) -> None:
-        """Writes the whole file into the empty, seekable `target`."""
-        size, block = self.stat().size, 8 << 20
+        """Write the whole file into the empty, seekable `target`."""
+        size = self.stat().size
+        block = 8 << 20
         with ThreadPoolExecutor(8) as pool:
             for first in range(0, size, 8 * block):
                 starts = range(first, min(size, first + 8 * block), block)
                 target.writelines(pool.map(lambda start: self.read(start, block), starts))
 
     def write_new(self, data: bytes | memoryview) -> bool:
-        """Creates the file unless it exists, and returns whether this call did.
+        """Create the file unless it exists, and return whether this call did.
 
-        On local disk and in a bucket, one of several racing writers wins. This default cannot promise that.
+        On local disk and in a bucket, one of several racing writers wins. This default cannot
+        promise that.
         """
         if self.exists():
             return False
@@ -92,19 +94,26 @@ class Location(ABC):
         return True
 
     def write_from(self, offset: int, data: bytes) -> None:
-        """Makes the file its first `offset` bytes followed by `data`, durably. At offset 0 it need not exist."""
+        """Durably replace what follows `offset` with `data`.
+
+        At offset 0 the file need not exist.
+        """
         self._require_size(offset)
-        self.write((self.read(0, offset) if offset else b"") + data)
+        kept = self.read(0, offset) if offset else b""
+        self.write(kept + data)
 
     def _require_size(self, size: int) -> None:
-        if size and (actual := self.stat().size) < size:
+        if not size:
+            return
+        actual = self.stat().size
+        if actual < size:
             raise StorageError(f"{self} has {actual} bytes, where at least {size} had been written")
 
     def remove_if_empty(self) -> None:  # noqa: B027
-        """Removes a folder that holds nothing. In an object store it has already gone."""
+        """Remove a folder that holds nothing. In an object store it has already gone."""
 
     def deletion_warning(self) -> str | None:
-        """Returns a warning if deleting files here does not free their space."""
+        """Return a warning if deleting files here does not free their space."""
         return None
 
     def __str__(self) -> str:
@@ -114,7 +123,7 @@ class Location(ABC):
         return type(self)(f"{self.url.rstrip('/')}/{name}")
 
     def with_suffix(self, suffix: str, replacing: str = "") -> Self:
-        """The file beside this one whose name goes on with `suffix`, or has it in place of the ending `replacing`."""
+        """Return this path with `suffix` appended, after removing the ending `replacing`."""
         return type(self)(self.url.removesuffix(replacing) + suffix)
 
     @property
@@ -127,7 +136,7 @@ class Location(ABC):
         return type(self)(head or slash or ".")
 
     def exists(self) -> bool:
-        """Whether this is a file."""
+        """Return whether this is a file."""
         try:
             self.stat()
         except MissingError:
@@ -135,7 +144,10 @@ class Location(ABC):
         return True
 
     def read_text(self, max_bytes: int) -> str:
-        require(self.stat().size <= max_bytes, f"{self} is larger than the limit of {max_bytes >> 20} MiB")
+        require(
+            self.stat().size <= max_bytes,
+            f"{self} is larger than the limit of {max_bytes >> 20} MiB",
+        )
         try:
             return self.read().decode("utf-8-sig")
         except UnicodeDecodeError as error:
@@ -146,7 +158,7 @@ class Location(ABC):
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
-        """A file to stream into, which appears here only if the block ends without an error."""
+        """Yield a file to stream into, which appears here only if the block raises no error."""
         with tempfile.TemporaryFile() as spool:
             yield spool
             spool.flush()
@@ -154,23 +166,29 @@ class Location(ABC):
             self.write(memoryview(mmap.mmap(spool.fileno(), size)) if size else b"")
 
     def glob(self) -> list["Location"]:
-        """The files that this pattern matches, sorted. `**` spans folders; hidden names need a leading dot."""
+        """Return the files that this pattern matches, sorted.
+
+        `**` spans folders, and a hidden name needs a leading dot.
+        """
         wildcard = _GLOB.search(self.url)
         if not wildcard or self.exists():
             return [self]
+
         root, slash, _ = self.url[: wildcard.start()].rpartition("/")
-        matches = sorted(set(type(self)(root or slash or ".").match(self.url[len(root + slash) :].split("/"))))
+        folder = type(self)(root or slash or ".")
+        patterns = self.url[len(root + slash) :].split("/")
+        matches = sorted(set(folder.match(patterns)))
         require(matches, f"no file matches {self}")
         return matches
 
     def match(self, parts: list[str]) -> Iterator["Location"]:
-        """The files under this folder whose path matches the patterns `parts`, one for each level."""
+        """Yield the files below whose path matches the patterns `parts`, one for each level."""
         first, *rest = parts
         if first == "**":
             yield from self.match(rest or ["*"])
         for name, is_folder in self.children().items():
-            literal = name == first
-            if not literal and (not fnmatchcase(name, first) or (name[0] == "." and first[:1] != ".")):
+            is_hidden = name.startswith(".") and not first.startswith(".")
+            if name != first and (is_hidden or not fnmatchcase(name, first)):
                 continue
             if is_folder and (rest or first == "**"):
                 yield from (self / name).match(parts if first == "**" else rest)
@@ -180,7 +198,9 @@ class Location(ABC):
 
 class _RangeReader(io.RawIOBase):
     def __init__(self, file: Location) -> None:
-        self.file, self.size, self.position = file, file.stat().size, 0
+        self.file = file
+        self.size = file.stat().size
+        self.position = 0
 
     def readable(self) -> bool:
         return True
@@ -189,7 +209,8 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}
+        self.position = origins[whence] + offset
         return self.position
 
     def readinto(self, buffer: Any) -> int:

@@ -1,5 +1,6 @@
-"""The store on S3 and its compatibles. Endpoint, profile and credentials are boto3's standard settings."""
+"""The store on S3 and its compatibles, with boto3's standard settings for endpoint and keys."""
 
+import math
 import os
 import threading
 import uuid
@@ -31,6 +32,18 @@ _NETWORK_ERRORS = (
     exceptions.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
+_THROTTLING_CODES = (
+    "Throttling",
+    "ThrottlingException",
+    "ThrottledException",
+    "SlowDown",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "TooManyRequestsException",
+    "RequestLimitExceeded",
+    "BandwidthLimitExceeded",
+    "LimitExceededException",
+)
 # Codes that mean something else than their HTTP status suggests, and the status that says so.
 _STATUS_OF_CODE = {
     "NoSuchBucket": 400,  # not a missing file
@@ -38,11 +51,12 @@ _STATUS_OF_CODE = {
     "RequestTimeout": 408,
     "IncompleteBody": 408,
     "ConditionalRequestConflict": 503,  # two conditional writes met, and S3 asks for a retry
-    **dict.fromkeys(["Throttling", "ThrottlingException", "ThrottledException", "SlowDown"], 429),
-    **dict.fromkeys(["RequestThrottled", "RequestThrottledException", "TooManyRequestsException"], 429),
-    **dict.fromkeys(["RequestLimitExceeded", "BandwidthLimitExceeded", "LimitExceededException"], 429),
+    **dict.fromkeys(_THROTTLING_CODES, 429),
 }
-_CREDENTIAL_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_CREDENTIAL_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 _client_lock = threading.Lock()
 
 
@@ -70,9 +84,11 @@ def _credential_file_versions() -> list[int]:
 
 @cache
 def _client(pid: int) -> _Client:
-    """Returns this process's client: one must not cross a fork."""
-    file_versions, session = _credential_file_versions(), boto3.session.Session()
-    if is_anonymous := session.get_credentials() is None:
+    """Return this process's client: one must not cross a fork."""
+    file_versions = _credential_file_versions()
+    session = boto3.session.Session()
+    is_anonymous = session.get_credentials() is None
+    if is_anonymous:
         warn("no AWS credentials were found, so only public buckets can be read")
     config = Config(
         **({"signature_version": UNSIGNED} if is_anonymous else {}),
@@ -99,12 +115,16 @@ class S3Location(remote.BucketLocation):
             code = error.response.get("Error", {}).get("Code")
             if status == 416:  # The range starts past the end.
                 return {"Body": b"", "ContentRange": arguments["Range"].replace("=", " ")}
+
             if status in (400, 401, 403) and client.file_versions != _credential_file_versions():
-                _client.cache_clear()  # botocore reads the files once, and the keys in them have been rotated.
+                # botocore reads the files once, and the keys in them have been rotated.
+                _client.cache_clear()
                 status = 503
-            elif status == 400 and operation == "head_object":  # Its reply has no body to tell throttling by.
+            elif status == 400 and operation == "head_object":
+                # A HEAD's reply has no body, so only a GET can tell throttling from a bad request.
                 self._call_once("get_object", Range="bytes=0-0", **arguments)
                 status = 503
+
             status = _STATUS_OF_CODE.get(code, status)
             if status == 412:
                 raise _ExistsError(f"{self}: {error}") from None
@@ -130,7 +150,8 @@ class S3Location(remote.BucketLocation):
         return self.read_with_version(start, length)[0]
 
     def read_with_version(self, start: int, length: int) -> tuple[bytes, str]:
-        response = self._call("get_object", Key=self._key, Range=f"bytes={start}-{start + length - 1}")
+        byte_range = f"bytes={start}-{start + length - 1}"
+        response = self._call("get_object", Key=self._key, Range=byte_range)
         remote.check_range(self.url, start, response.get("ContentRange"))
         return response["Body"][:length], response.get("ETag", "")
 
@@ -153,7 +174,7 @@ class S3Location(remote.BucketLocation):
         return True
 
     def _call_if_new(self, operation: str, **arguments: Any) -> None:
-        """Makes the request that creates this object, or raises _ExistsError."""
+        """Make the request that creates this object, or raise _ExistsError."""
         try:
             self._call(operation, IfNoneMatch="*", **arguments)
         except _UnsupportedError:  # A store without conditional writes.
@@ -171,34 +192,51 @@ class S3Location(remote.BucketLocation):
                 return self._write_in_parts(offset, data, uuid.uuid4().hex)
         return super().write_from(offset, data)
 
-    def _write_in_parts(self, kept: int, data: bytes | memoryview, write_id: str, if_new: bool = False) -> None:
-        """Replaces the object by its first `kept` bytes, which the store copies, followed by `data`."""
-        copies = -(-kept // _MAX_COPY_BYTES)
-        copied = list(pairwise([0, *(kept * (i + 1) // copies for i in range(copies))]))
-        size = max(PART_BYTES, -(-len(data) // (_MAX_PARTS - copies)))
-        created = self._call("create_multipart_upload", Key=self._key, Metadata={remote.WRITE_ID: write_id})
+    def _write_in_parts(
+        self,
+        kept: int,
+        data: bytes | memoryview,
+        write_id: str,
+        if_new: bool = False,
+    ) -> None:
+        """Replace the object by its first `kept` bytes, which the store copies, and then `data`."""
+        n_copied = math.ceil(kept / _MAX_COPY_BYTES)
+        copy_ends = [kept * (index + 1) // n_copied for index in range(n_copied)]
+        copy_ranges = list(pairwise([0, *copy_ends]))
+        size = max(PART_BYTES, math.ceil(len(data) / (_MAX_PARTS - n_copied)))
+        n_parts = n_copied + math.ceil(len(data) / size)
+
+        created = self._call(
+            "create_multipart_upload",
+            Key=self._key,
+            Metadata={remote.WRITE_ID: write_id},
+        )
         upload = {"Key": self._key, "UploadId": created["UploadId"]}
 
         def send(index: int) -> dict[str, Any]:
             part = upload | {"PartNumber": index + 1}
-            if index < copies:
-                start, stop = copied[index]
+            if index < n_copied:
+                start, stop = copy_ranges[index]
                 source = {"Bucket": self._bucket, "Key": self._key}
                 copy = self._call(
-                    "upload_part_copy", CopySource=source, CopySourceRange=f"bytes={start}-{stop - 1}", **part
+                    "upload_part_copy",
+                    CopySource=source,
+                    CopySourceRange=f"bytes={start}-{stop - 1}",
+                    **part,
                 )
                 return {"PartNumber": index + 1, "ETag": copy["CopyPartResult"]["ETag"]}
-            start = (index - copies) * size
+            start = (index - n_copied) * size
             response = self._call("upload_part", Body=bytes(data[start : start + size]), **part)
             return {"PartNumber": index + 1, "ETag": response["ETag"]}
 
         try:
             with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as pool:
-                parts = list(pool.map(send, range(copies + -(-len(data) // size))))
+                parts = list(pool.map(send, range(n_parts)))
             complete = self._call_if_new if if_new else self._call
             complete("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
         except StorageError as error:
-            if isinstance(error, MissingError) and self._was_written_by(write_id):  # NoSuchUpload: it is complete.
+            # NoSuchUpload can mean that an earlier attempt completed it.
+            if isinstance(error, MissingError) and self._was_written_by(write_id):
                 return
             with suppress(StorageError):
                 self._call("abort_multipart_upload", **upload)
@@ -215,7 +253,7 @@ class S3Location(remote.BucketLocation):
         self._call("delete_object", Key=key)
 
     def _open_uploads(self) -> Iterator[dict[str, Any]]:
-        """Yields those of the whole bucket: MinIO lists uploads by exact key or all of them, never by prefix."""
+        """Yield the whole bucket's open uploads, since MinIO cannot list them by prefix."""
         start: dict[str, str] = {}
         while True:
             page = self._call("list_multipart_uploads", **start)
@@ -228,5 +266,6 @@ class S3Location(remote.BucketLocation):
         for upload in self._open_uploads():
             key = upload["Key"]
             if key.startswith(self._prefix) and wanted(key.removeprefix(self._prefix)):
-                with suppress(MissingError):  # A retry finds it gone, and MinIO lists other buckets' too.
+                # A retry finds it gone, and MinIO lists other buckets' uploads too.
+                with suppress(MissingError):
                     self._call("abort_multipart_upload", Key=key, UploadId=upload["UploadId"])
