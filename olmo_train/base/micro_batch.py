@@ -20,4 +20,5 @@ class MicroBatch(NamedTuple):
         return [self._rows(slice(start, start + rows)) for start in range(0, len(self.tokens), rows)]
 
     def _rows(self, rows: slice) -> "MicroBatch":
-        return self._make(None if tensor is None else tensor[rows] for tensor in self)
+        fields = {name: tensor[rows] for name, tensor in self._asdict().items() if tensor is not None}
+        return MicroBatch(**fields)

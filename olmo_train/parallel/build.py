@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from olmo_train.base.blocks import BlockInputs, BlockOutput, as_block_output
 from olmo_train.base.pieces import local
 from olmo_train.config.model import ModelConfig
+from olmo_train.config.part import Part
 from olmo_train.model.float8 import convert_to_float8
 from olmo_train.model.kernels.cpu import linear
 from olmo_train.model.moe import mixture_in
@@ -24,7 +25,7 @@ from olmo_train.parallel.data import free_whole_weights, shard_weights
 from olmo_train.parallel.expert import experts_set_apart, split_experts
 from olmo_train.parallel.mesh import Mesh
 from olmo_train.parallel.pipeline import Pipeline
-from olmo_train.parallel.tensor import split_tensors
+from olmo_train.parallel.tensor import compile_on_local_parameters, split_tensors
 
 
 @dataclass
@@ -107,17 +108,7 @@ def build_model(
 
     # Recompute and compile
     for layer, block in model.each_block():
-        parts = config.layer_parts(layer)
-        fullgraph = all(part.is_native for part in parts.values())
-        if not parts[""].is_native:
-            mix_in(block, _ReturnsNoViews)
-        if mesh.expert_weights and mixture_in(block):
-            split_experts(block, mesh.experts, recomputes=recomputes(layer), compiled=compiled, fullgraph=fullgraph)
-            continue
-        if recomputes(layer):
-            mix_in(block, _Recomputed)
-        if compiled:
-            block.compile(fullgraph=fullgraph, dynamic=False)
+        _prepare_block(block, config.layer_parts(layer), mesh, recomputes=recomputes(layer), compiled=compiled)
 
     # Shard, allocate and initialise
     roots: list[nn.Module] = [*pipeline.stages] if pipeline else [model]
@@ -127,6 +118,22 @@ def build_model(
     nn.ModuleList([*roots, *tables]).to_empty(device=device)
     materialise(model)
     return SplitModel(model, mesh, context, pipeline, trained_names, frozen_buffers, extras.losses)
+
+
+def _prepare_block(block: nn.Module, parts: dict[str, Part], mesh: Mesh, *, recomputes: bool, compiled: bool) -> None:
+    fullgraph = all(part.is_native for part in parts.values())
+    if mesh.expert_weights and mixture_in(block):
+        split_experts(block, mesh.experts, recomputes=recomputes, compiled=compiled, fullgraph=fullgraph)
+        return
+
+    if not parts[""].is_native:
+        mix_in(block, _ReturnsNoViews)
+    if recomputes:
+        mix_in(block, _Recomputed)
+    if compiled and recomputes and mesh.tensor:
+        compile_on_local_parameters(block, fullgraph)
+    elif compiled:
+        block.compile(fullgraph=fullgraph, dynamic=False)
 
 
 class _ReturnsNoViews(nn.Module):

@@ -70,12 +70,12 @@ class _GatheringMask(CustomMask):
 class _OnWholeSequence(nn.Module):
     """An MLP that may mix positions, as a convolution does, is given all of them."""
 
-    context: "ContextSplit"
+    _context_split: "ContextSplit"  # a name that none of a plug-in's own attributes has
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
-        if not self.context.is_splitting:
+        if not self._context_split.is_splitting:
             return super().forward(x, **inputs)
-        zigzag = self.context.zigzag
+        zigzag = self._context_split.zigzag
         return zigzag.own_part(super().forward(zigzag.gather(x, 1), **inputs))
 
 
@@ -114,7 +114,7 @@ class ContextSplit:
         self._length = 0  # of the step's sequences, without padding
         for built in model.each_part():
             if built.part.kind == "mlp" and built.part.mixes_positions:
-                mix_in(built.module, _OnWholeSequence, context=self)
+                mix_in(built.module, _OnWholeSequence, _context_split=self)
 
     @contextmanager
     def splitting(self, batch: MicroBatch) -> Iterator[MicroBatch]:

@@ -27,7 +27,8 @@ def shard_weights(root: Any, mesh: Mesh, dtype: torch.dtype, reshard: bool) -> N
         earlier_experts = experts_set_apart(earlier)
         later_experts = experts_set_apart(later)
         if earlier_experts and later_experts:
-            cast(FSDPModule, later_experts).set_modules_to_backward_prefetch([earlier, earlier_experts])
+            needed_next = [earlier, cast(FSDPModule, earlier_experts)]
+            cast(FSDPModule, later_experts).set_modules_to_backward_prefetch(needed_next)
 
     if root.head is not None:  # On its own, its gradient is reduced while the blocks' are computed.
         fully_shard(root.head, mesh=mesh.weights, mp_policy=policy, reshard_after_forward=False)

@@ -40,11 +40,16 @@ class _Group:
     def gather_unpadded(self, x: Tensor) -> Tensor:
         return self.gather(x)[:, : self.length]
 
+    def own(self, whole: Tensor) -> Tensor:
+        return own_positions(whole, self.size, self.rank)
+
     def sum_and_scatter(self, x: Tensor) -> Tensor:
         return ReduceScatter.apply(_padded(x, self.size), 1, self.size, self.name)
 
     def local(self, parameter: Any, cut: Cut | None = None) -> Tensor:
         """Return what this rank computes with, of a parameter that is cut so, or else replicated."""
+        if not isinstance(parameter, DTensor):  # `compile_on_local_parameters` has seen to it.
+            return parameter
         if cut is None or cut.dim is None:
             # It meets other positions or other columns on each rank, so its gradient is a partial sum.
             whole = parameter.to_local(grad_placements=[Partial()])
@@ -70,48 +75,50 @@ def own_positions(x: Tensor, ranks: int, rank: int) -> Tensor:
 
 
 class _LocalLinear(nn.Module):
-    group: _Group
-    cuts: dict[str, Cut]
+    _tensor_group: _Group
+    _tensor_cuts: dict[str, Cut]
     product: Callable[[Tensor, Tensor], Tensor]
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.product(x, self.group.local(self.weight, self.cuts.get("weight")))
-        return out if self.bias is None else out + self.group.local(self.bias, self.cuts.get("bias"))
+        local = self._tensor_group.local
+        out = self.product(x, local(self.weight, self._tensor_cuts.get("weight")))
+        return out if self.bias is None else out + local(self.bias, self._tensor_cuts.get("bias"))
 
 
 class _LocalNorm(Norm):
-    group: _Group
+    _tensor_group: _Group
 
     def forward(self, x: Tensor) -> Tensor:
         norm = F.rms_norm if self.is_rms else F.layer_norm
-        weight = None if self.weight is None else self.group.local(self.weight)
+        weight = None if self.weight is None else self._tensor_group.local(self.weight)
         return norm(x, x.shape[-1:], weight, eps=self.eps)
 
 
 class _NormAcrossRanks(Norm):
     """A norm over a whole projection, of which this rank has some heads. Shared key heads recur equally often."""
 
-    group: _Group
+    _tensor_group: _Group
     columns: tuple[int, int]  # the start and the length of this rank's
 
     def forward(self, x: Tensor) -> Tensor:
         centred = x.float() if self.is_rms else x.float() - self._mean(x.float())
         out = centred * (self._mean(centred.square()) + self.eps).rsqrt()
         if self.weight is not None:
-            out = out * self.group.local(self.weight).narrow(0, *self.columns)
+            out = out * self._tensor_group.local(self.weight).narrow(0, *self.columns)
         return out.to(x.dtype)
 
     def _mean(self, x: Tensor) -> Tensor:
-        return AllSum.apply(x.mean(dim=-1, keepdim=True), self.group.name) / self.group.size
+        return AllSum.apply(x.mean(dim=-1, keepdim=True), self._tensor_group.name) / self._tensor_group.size
 
 
 class _BranchOfLocalLayers(nn.Module):
-    group: _Group
+    _tensor_group: _Group
 
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
         # Padding at the end harms no position, but RoPE's rows and the mask have the real length.
-        whole = self.group.gather_unpadded(x) if inputs else self.group.gather(x)
-        return self.group.sum_and_scatter(super().forward(whole, **inputs))
+        group = self._tensor_group
+        whole = group.gather_unpadded(x) if inputs else group.gather(x)
+        return group.sum_and_scatter(super().forward(whole, **inputs))
 
 
 # Any other module runs its own code, while its parameters are replaced by their local parts.
@@ -128,37 +135,45 @@ class _Holder(nn.Module):
         return function(*arguments, **named)
 
 
-class _OnLocalParameters(nn.Module):
-    group: _Group
-    cuts: dict[str, Cut]
-    holder: _Holder
+def _call_on_local_parameters(
+    holder: _Holder, group: _Group, cuts: dict[str, Cut], function: Callable[..., Any], /, *arguments: Any, **named: Any
+) -> Any:
+    local = {f"held.{name}": group.local(value, cuts.get(name)) for name, value in holder.held.named_parameters()}
+    return torch.func.functional_call(holder, local, (function, *arguments), named)
 
-    def own_forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
-        """Return what the module's own `forward` makes of the whole sequence."""
-        whole = self.group.gather_unpadded(x)
-        local = {f"held.{name}": self.group.local(p, self.cuts.get(name)) for name, p in self.named_parameters()}
-        return torch.func.functional_call(self.holder, local, (super().forward, whole, *arguments), named)
+
+class _OnLocalParameters(nn.Module):
+    """Its attributes have long names, so that none replaces one of a plug-in's own."""
+
+    _tensor_group: _Group
+    _tensor_cuts: dict[str, Cut]
+    _holder_of_self: _Holder
+
+    def _on_whole_sequence(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
+        """Return what the module's own `forward` makes of all positions."""
+        group = self._tensor_group
+        whole = group.gather_unpadded(x)
+        return _call_on_local_parameters(
+            self._holder_of_self, group, self._tensor_cuts, super().forward, whole, *arguments, **named
+        )
 
 
 class _SplitBranch(_OnLocalParameters):
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
-        return self.group.sum_and_scatter(self.own_forward(x, **inputs))
+        return self._tensor_group.sum_and_scatter(self._on_whole_sequence(x, **inputs))
 
 
 class _ReplicatedBranch(_OnLocalParameters):
     def forward(self, x: Tensor, **inputs: Any) -> Tensor:
-        return own_positions(self.own_forward(x, **inputs), self.group.size, self.group.rank)
+        return self._tensor_group.own(self._on_whole_sequence(x, **inputs))
 
 
 class _ReplicatedBlock(_OnLocalParameters):
     """What it carries stays whole: each rank's copy then gets the gradient of that rank's positions."""
 
     def forward(self, x: Tensor, inputs: BlockInputs) -> BlockOutput:
-        output = as_block_output(self.own_forward(x, inputs))
-
-        def own(whole: Tensor) -> Tensor:
-            return own_positions(whole, self.group.size, self.group.rank)
-
+        output = as_block_output(self._on_whole_sequence(x, inputs))
+        own = self._tensor_group.own
         return output._replace(x=own(output.x), losses={name: own(loss) for name, loss in output.losses.items()})
 
 
@@ -166,14 +181,14 @@ class _ReplicatedBlock(_OnLocalParameters):
 
 
 class _Embedding(nn.Module):
-    group: _Group
+    _tensor_group: _Group
     first_id: int
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = self.group.local(self.weight, Cut(0))
+        rows = self._tensor_group.local(self.weight, Cut(0))
         ids = tokens - self.first_id
         is_here = (ids >= 0) & (ids < len(rows))
-        return self.group.sum_and_scatter(F.embedding(ids * is_here, rows) * is_here[..., None])
+        return self._tensor_group.sum_and_scatter(F.embedding(ids * is_here, rows) * is_here[..., None])
 
 
 class _SlicedReadout(Readout):
@@ -200,14 +215,14 @@ class _SlicedReadout(Readout):
 
 
 class _Model(Transformer):
-    group: _Group
+    _tensor_group: _Group
 
     def run_blocks(self, stream: BlockOutput, text: Text, *arguments: Any) -> BlockOutput:  # type: ignore[override]
-        self.group.length = text.tokens.shape[1]
+        self._tensor_group.length = text.tokens.shape[1]
         return super().run_blocks(stream, text, *arguments)
 
     def make_readout(self, hidden: Tensor, weight: Tensor) -> Readout:
-        return _SlicedReadout(hidden, weight, self.config.vocab_size, self.group)
+        return _SlicedReadout(hidden, weight, self.config.vocab_size, self._tensor_group)
 
 
 def split_tensors(model: Transformer, mesh: DeviceMesh) -> None:
@@ -220,12 +235,18 @@ def split_tensors(model: Transformer, mesh: DeviceMesh) -> None:
         elif built.part.is_native:  # Beside its branches it has only layers that work on each position alone.
             _use_local_layers(built.module, group)
         else:
-            mix_in(built.module, _ReplicatedBlock, group=group, cuts={}, holder=_Holder(built.module))
+            mix_in(
+                built.module,
+                _ReplicatedBlock,
+                _tensor_group=group,
+                _tensor_cuts={},
+                _holder_of_self=_Holder(built.module),
+            )
 
     first_id, _ = Cut(0).extent(model.config.n_logits, group.size, group.rank)
-    mix_in(model.embedding, _Embedding, group=group, first_id=first_id)
-    mix_in(model.norm, _LocalNorm, group=group)
-    mix_in(model, _Model, group=group)
+    mix_in(model.embedding, _Embedding, _tensor_group=group, first_id=first_id)
+    mix_in(model.norm, _LocalNorm, _tensor_group=group)
+    mix_in(model, _Model, _tensor_group=group)
     _distribute(model, mesh, split_dims)
 
 
@@ -241,9 +262,15 @@ def _split_branch(branch: nn.Module, part: Part, group: _Group) -> dict[Tensor, 
     has_only_layers = all(isinstance(child, Linear | Norm) for child in branch.children())
     if part.is_native and styles and has_only_layers and not list(branch.parameters(recurse=False)):
         cuts = _use_local_layers(branch, group, styles, cuts)
-        mix_in(branch, _BranchOfLocalLayers, group=group)
+        mix_in(branch, _BranchOfLocalLayers, _tensor_group=group)
     else:
-        mix_in(branch, _SplitBranch if cuts else _ReplicatedBranch, group=group, cuts=cuts, holder=_Holder(branch))
+        mix_in(
+            branch,
+            _SplitBranch if cuts else _ReplicatedBranch,
+            _tensor_group=group,
+            _tensor_cuts=cuts,
+            _holder_of_self=_Holder(branch),
+        )
     return {branch.get_parameter(name): cut.dim for name, cut in cuts.items() if cut.dim is not None}
 
 
@@ -259,14 +286,39 @@ def _use_local_layers(
     for name, child in module.named_children():
         if isinstance(child, Linear):
             own_cuts = {own: stored[f"{name}.{own}"] for own in ("weight", "bias") if f"{name}.{own}" in stored}
-            mix_in(child, _LocalLinear, group=group, cuts=own_cuts)
+            mix_in(child, _LocalLinear, _tensor_group=group, _tensor_cuts=own_cuts)
         elif isinstance(child, Norm) and name in styles:
             columns = Cut(0, styles[name].size).extent(child.size, group.size, group.rank)
-            mix_in(child, _NormAcrossRanks, group=group, columns=columns)
+            mix_in(child, _NormAcrossRanks, _tensor_group=group, columns=columns)
             stored.pop(f"{name}.weight", None)
         elif isinstance(child, Norm):
-            mix_in(child, _LocalNorm, group=group)
+            mix_in(child, _LocalNorm, _tensor_group=group)
     return stored
+
+
+class _CompiledOnLocalParameters(nn.Module):
+    _compiled_on_local: Callable[[Tensor, BlockInputs], Any]
+
+    def forward(self, x: Tensor, inputs: BlockInputs) -> Any:
+        return self._compiled_on_local(x, inputs)
+
+
+def compile_on_local_parameters(block: nn.Module, fullgraph: bool) -> None:
+    """Compile a split block that is recomputed, such that no DTensor enters its graph.
+
+    torch 2.13 fails on a graph that keeps both a DTensor's mesh and a generator's state for its backward pass. It keeps
+    the second for any recomputed attention, with dropout or without.
+    """
+    cuts: dict[str, Cut] = {}
+    groups = []
+    for path, module in block.named_modules():
+        if isinstance(module, _LocalLinear | _OnLocalParameters):
+            cuts |= {f"{path}.{name}": cut for name, cut in module._tensor_cuts.items()}
+            groups.append(module._tensor_group)
+
+    compiled = torch.compile(block.forward, fullgraph=fullgraph, dynamic=False)
+    run = partial(_call_on_local_parameters, _Holder(block), groups[0], cuts, compiled)
+    mix_in(block, _CompiledOnLocalParameters, _compiled_on_local=run)
 
 
 def _distribute(model: Transformer, mesh: DeviceMesh, split_dims: dict[Tensor, int]) -> None:

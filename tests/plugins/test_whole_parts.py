@@ -98,8 +98,15 @@ def test_a_carry_of_mixed_dtypes_crosses_stages_exactly_in_bf16(lab):
 
 
 @slow
-@pytest.mark.parametrize("options", [(*AWKWARD, "model={attention: capped, mlp: split_relu}")])
-def test_they_compile(lab, options):
+@pytest.mark.parametrize(
+    "options",
+    [
+        (*BOTH, RECOMPUTE),
+        (*AWKWARD, "model={attention: capped, mlp: split_relu}"),
+        (*AWKWARD, "model={n_kv_heads: 1, mlp: split_relu, qkv_bias: true}", RECOMPUTE),
+    ],
+)
+def test_they_compile_under_tensor_parallelism(lab, options):
     run = lab.train("compiled", *options, T, "train.compile=true", ranks=2, meddle=without_generating_code)
     assert_same_rows(run, lab.train("eager", *options))
 

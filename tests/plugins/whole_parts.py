@@ -94,9 +94,10 @@ class SplitRelu(nn.Module):
         super().__init__()
         self.up, self.down = nn.Linear(config.d_model, config.ff_width), nn.Linear(config.ff_width, config.d_model)
         nn.init.normal_(self.down.bias, std=0.1)
+        self.group = self.context = 1  # Splitting a module must leave such attributes alone.
 
     def forward(self, x):
-        return self.down(F.linear(x, self.up.weight, self.up.bias).relu())
+        return self.down(F.linear(x, self.up.weight, self.up.bias).relu() * self.group * self.context)
 
 
 @register("mlp", "whole_relu")
