@@ -12,16 +12,32 @@ from olmo_train.cli.ranks import as_one_job
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--step", metavar="N", type=whole_number, required=True, help="counted from 1")
-    parser.add_argument("--checkpoint", help="add each sample's loss under these weights, and show the worst first")
-    parser.add_argument("--plugin", action="append", default=[], help="a file or module that the checkpoint needs")
     parser.add_argument(
-        "--json", action="store_true", help="print a list of {source, path, offset, tokens, targets, text}"
+        "--step",
+        metavar="N",
+        type=whole_number,
+        required=True,
+        help="counted from 1",
+    )
+    parser.add_argument(
+        "--checkpoint",
+        help="add each sample's loss under these weights, and show the worst first",
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        help="a file or module that the checkpoint needs",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print a list of {source, path, offset, tokens, targets, text}",
     )
 
 
 def _facts(sample: dict[str, Any]) -> list[str]:
-    """Returns the phrases of a sample's heading."""
+    """Return the phrases of a sample's heading."""
     facts = []
     if "loss" in sample:
         facts.append("loss not finite" if sample["loss"] is None else f"loss {sample['loss']:.4f}")
@@ -62,6 +78,7 @@ def run(args: argparse.Namespace) -> None:
     with as_one_job():
         from olmo_train.tools.sample_losses import worst_samples_first
 
-        samples = worst_samples_first(RunConfig.load(args.config, args.overrides), args.step, args.checkpoint)
+        config = RunConfig.load(args.config, args.overrides)
+        samples = worst_samples_first(config, args.step, args.checkpoint)
         if is_first_rank():
             _print(samples, args.json)

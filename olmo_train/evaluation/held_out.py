@@ -47,7 +47,11 @@ class TokenSamples:
             return read_samples(samples, self._read_options, pool)
 
 
-def _open_samples(label: str, config: RunConfig, tokenizer: Tokenizer | None) -> TokenSamples | TextSamples:
+def _open_samples(
+    label: str,
+    config: RunConfig,
+    tokenizer: Tokenizer | None,
+) -> TokenSamples | TextSamples:
     key = f"eval.sets.{label}"
     given = config.eval.sets[label]
     dtype = given.dtype or config.data.dtype
@@ -61,17 +65,29 @@ def _open_samples(label: str, config: RunConfig, tokenizer: Tokenizer | None) ->
 
 
 class HeldOutLoss:
-    def __init__(self, label: str, config: RunConfig, tokenizer: Tokenizer | None, from_head: bool = False) -> None:
-        """With `from_head`, `max_samples` takes the first samples of plain text, as it did up to release 0.2."""
+    def __init__(
+        self,
+        label: str,
+        config: RunConfig,
+        tokenizer: Tokenizer | None,
+        from_head: bool = False,
+    ) -> None:
+        """Open the set.
+
+        With `from_head`, `max_samples` takes plain text's first samples, as in 0.2.
+        """
         self._label = label
         self._from_head = from_head
-        self._samples = samples = _open_samples(label, config, tokenizer)
+        samples = _open_samples(label, config, tokenizer)
+        self._samples = samples
         self._n_scored = min(len(samples), config.eval.sets[label].max_samples or len(samples))
 
         check_same_tokenizer(tokenizer, samples.tokenizer, f"eval.sets.{label}")
         tokenizer = samples.tokenizer or tokenizer
         vocab_size = config.model.vocab_size
-        self._byte_lengths = tokenizer.byte_lengths(vocab_size) if tokenizer else np.zeros(vocab_size)
+        self._byte_lengths = np.zeros(vocab_size)
+        if tokenizer:
+            self._byte_lengths = tokenizer.byte_lengths(vocab_size)
 
     def _sample_numbers(self, items: Sequence[int]) -> list[int]:
         """Return the number, within the whole set, of each of the scored samples `items`."""

@@ -33,7 +33,7 @@ _BATCH_TOKENS = 8192
 
 
 def _saved_tree(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the checkpoint's own config, without what only training needs: those parts may be unknown here."""
+    """Return the checkpoint's config without the training-only parts, which may be unknown here."""
     text = (checkpoint.read_file(CONFIG_FILE) or b"").decode()
     tree = parse_saved_config(text, str(checkpoint.folder / CONFIG_FILE))
     # Nothing that a checkpoint names is imported.
@@ -49,7 +49,7 @@ def _saved_tree(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _require_own_evaluators(tree: dict[str, Any], name: str) -> None:
-    """Refuse a plug-in's evaluator that the checkpoint's config names, if that config alone cannot build it."""
+    """Refuse a plug-in evaluator in the checkpoint's config that cannot be built here."""
     for label, entry in convert(EvalConfig, tree.get("eval") or {}, "eval").evaluators.items():
         require(
             entry["name"].lower() in known_names("evaluator"),
@@ -60,14 +60,18 @@ def _require_own_evaluators(tree: dict[str, Any], name: str) -> None:
 
 
 def _config_for(
-    weights: Weights, config_path: str | None, evaluators: dict[str, Any] | None, overrides: Sequence[str]
+    weights: Weights,
+    config_path: str | None,
+    evaluators: dict[str, Any] | None,
+    overrides: Sequence[str],
 ) -> RunConfig:
     if config_path:
         tree = read_config(config_path, overrides)
         overrides = ()
     elif isinstance(weights, Checkpoint):
         tree = _saved_tree(weights)
-    else:  # A foreign model brings no config of ours, and what only training needs is never read here.
+    else:
+        # A foreign model brings no config of ours. The training-only values here are never read.
         tree = {
             "data": {"paths": "unused", "seq_len": min(weights.model.context, 2048)},
             "train": {"duration": 0, "global_batch_size": 1},
@@ -89,7 +93,7 @@ def _config_for(
 
 
 def _asked_device(config_path: str | None, overrides: Sequence[str]) -> str:
-    """Return the `train.device` that the user gave. The checkpoint's own says only where it was trained."""
+    """Return the `train.device` that the user gave, and not the one that the model trained on."""
     tree: dict[str, Any] = {}
     if config_path:
         tree = read_config(config_path, overrides)
@@ -98,26 +102,37 @@ def _asked_device(config_path: str | None, overrides: Sequence[str]) -> str:
             tree = apply_override(tree, override)
 
     train = convert(dict[str, Any], tree.get("train"), "train")
-    return convert(get_type_hints(TrainConfig)["device"], train.get("device", "auto"), "train.device")
+    device_type = get_type_hints(TrainConfig)["device"]
+    return convert(device_type, train.get("device", "auto"), "train.device")
 
 
 def evaluate_checkpoint(
-    path: str, config_path: str | None = None, evaluators: dict[str, Any] | None = None, overrides: Sequence[str] = ()
+    path: str,
+    config_path: str | None = None,
+    evaluators: dict[str, Any] | None = None,
+    overrides: Sequence[str] = (),
 ) -> dict[str, float]:
-    """`evaluators` is an `eval` section, to use in place of the config's."""
+    """Return a stored model's metrics. `evaluators` is an `eval` section to use, if given."""
     world = join_world(device=_asked_device(config_path, overrides))
 
     def run(weights: Weights) -> dict[str, float]:
-        config = world.hosts.on_first(lambda: _config_for(weights, config_path, evaluators, overrides))
-        tokenizer = world.hosts.on_first(lambda: with_extras_of(weights.tokenizer(), find_tokenizer(config, [])))
-        opened = world.hosts.on_first(lambda: open_evaluators(config, tokenizer))
-        require(opened, f"{weights.name} has no evaluators in its config; give --data, --task or --config")
+        on_first = world.hosts.on_first
+        config = on_first(lambda: _config_for(weights, config_path, evaluators, overrides))
+        tokenizer = on_first(lambda: with_extras_of(weights.tokenizer(), find_tokenizer(config, [])))
+        opened = on_first(lambda: open_evaluators(config, tokenizer))
+        require(
+            opened,
+            f"{weights.name} has no evaluators in its config; give --data, --task or --config",
+        )
         config.load_plugins()
+
         bf16 = uses_bf16(config.train.precision, survey(world).native_bf16)
         # The run's own layout may not fit these ranks.
         mesh = mesh_for(Layout(world.size, world.size), world, config.parallel.timeout)
-        split = build_model(config.model, weights.seed, mesh, dtype=torch.bfloat16 if bf16 else torch.float32)
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        split = build_model(config.model, weights.seed, mesh, dtype=dtype)
         world.hosts.on_each(lambda: weights.restore(split.model))
+
         batch_size = max(1, _BATCH_TOKENS // config.data.seq_len)
         return evaluate(opened, Scorer(split, batch_size, masking_eos_id(config, tokenizer)))
 

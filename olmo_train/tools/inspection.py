@@ -22,7 +22,7 @@ from olmo_train.storage import locate
 
 
 def _own_checkpoint(config: RunConfig, stream: Stream, step: int) -> Manifest | None:
-    """Returns the newest manifest in `save_folder`, unless it is another run's."""
+    """Return the newest manifest in `save_folder`, unless it is another run's."""
     try:
         saved = newest_manifest(locate(config.save_folder))
     except UserError as error:
@@ -36,15 +36,15 @@ def _own_checkpoint(config: RunConfig, stream: Stream, step: int) -> Manifest | 
         warn(f"{config.save_folder} holds a run on other data ({change}); showing the step as in a new run")
         return None
 
-    # Version 2 kept only the last data, so the first era is not the truth for the steps before that.
-    changed_after = [recorded.step for recorded in saved.changes if recorded.key == "data"]
-    if saved.began_in_version < 3 and len(saved.data.eras) == 1 and step <= max(changed_after, default=0):
-        warn(f"the data changed after step {max(changed_after)}, so step {step} may have had other samples than these")
+    # Version 2 recorded only the latest data, which says nothing of the steps before a change.
+    last_change = max((one.step for one in saved.changes if one.key == "data"), default=0)
+    if saved.began_in_version < 3 and len(saved.data.eras) == 1 and step <= last_change:
+        warn(f"the data changed after step {last_change}, so step {step} may have had other samples than these")
     return saved
 
 
 def _start(config: RunConfig, stream: Stream, step: int) -> tuple[Progress, DataHistory]:
-    """Returns where `train` would go on from."""
+    """Return the progress and the data history from which `train` would continue."""
     if saved := _own_checkpoint(config, stream, step):
         return saved.progress, stream.continued(saved.data, saved.progress.furthest_position)
     if config.load_path and (config.load_progress or config.load_data_position):
@@ -60,9 +60,11 @@ def _start(config: RunConfig, stream: Stream, step: int) -> tuple[Progress, Data
 
 
 def _indices(config: RunConfig, epoch_size: int, progress: Progress, step: int) -> Sequence[int]:
+    """Return the indices, in the stream, of a step's samples."""
     plan = Plan(config, epoch_size, progress)
     recorded_from = progress.stretches[0].step if progress.stretches else progress.step
-    if step <= recorded_from:  # Other trainers and checkpoint version 1 do not record their batch sizes.
+    if step <= recorded_from:
+        # Other trainers and checkpoint version 1 do not record their batch sizes.
         from_zero = Plan(config, epoch_size)
         if from_zero.tokens_after(recorded_from) == plan.tokens_before(recorded_from + 1):
             return from_zero.samples_of(step, progress.rollbacks)
@@ -70,16 +72,29 @@ def _indices(config: RunConfig, epoch_size: int, progress: Progress, step: int) 
             f"the batch size changed, unrecorded, by step {recorded_from}; only the steps since then are shown rightly"
         )
         return plan.samples_of(step, [])
+
     indices = plan.samples_of(step, progress.rollbacks)
     if progress.skips:
         rollbacks = [rollback for rollback in progress.rollbacks if rollback.to_step < step]
-        before = replace(progress, step=step - 1, tokens=plan.tokens_before(step), position=indices[0])
-        entries = entries_for(config, replace(before, rollbacks=rollbacks), indices, epoch_size)
+        before = replace(
+            progress,
+            step=step - 1,
+            tokens=plan.tokens_before(step),
+            position=indices[0],
+            rollbacks=rollbacks,
+        )
+        entries = entries_for(config, before, indices, epoch_size)
         say(f"To pass over this batch too, add {', '.join(map(str, entries))} to train.skip_steps")
     return indices
 
 
-def _described(source: str, sample: Sample, batch: Batch, row: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _described(
+    source: str,
+    sample: Sample,
+    batch: Batch,
+    row: int,
+    tokenizer: Tokenizer | None,
+) -> dict[str, Any]:
     tokens = batch.tokens[row].tolist()
     without_padding = tokens[: sum(sample.conversation_lengths) or None]
     return {
@@ -93,12 +108,12 @@ def _described(source: str, sample: Sample, batch: Batch, row: int, tokenizer: T
 
 
 def samples_of_step(config: RunConfig, step: int) -> list[dict[str, Any]]:
-    """Returns the samples that `step` had, by the run's record, or else those that it will have under `config`."""
+    """Return the samples that `step` had by the run's record, or will have under `config`."""
     return read_step(config, step)[0]
 
 
 def read_step(config: RunConfig, step: int) -> tuple[list[dict[str, Any]], Batch, Tokenizer | None]:
-    """Returns those samples, the batch that they make, and their tokenizer."""
+    """Return a step's samples, the batch that they make, and their tokenizer."""
     stream = open_stream(config)
     tokenizer = find_tokenizer(config, stream.files)
     progress, history = _start(config, stream, step)
@@ -107,6 +122,7 @@ def read_step(config: RunConfig, step: int) -> tuple[list[dict[str, Any]], Batch
         say(f"Following the run's {len(progress.rollbacks)} rollbacks")
     progress = with_skips(config, stream.epoch_size, progress)
     indices = _indices(config, stream.epoch_size, progress, step)
+
     with ThreadPoolExecutor(READ_THREADS) as pool:
         batch = read_batch(stream, indices, pool)
     described = [

@@ -85,7 +85,7 @@ class Preflight:
         self._check_schedule(stream, knows_model)
         if stream:
             self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
-        if stream and stream.reader.has_chats:
+        if stream and stream.read_options.has_chats:
             self._attempt(lambda: setup.check_packing(config, cluster.machine))
 
         # A model that is refused already would fail the trial for the same reason.
@@ -93,7 +93,7 @@ class Preflight:
         if config.uses_plugins and knows_model:
             counts = self._attempt(lambda: count_parameters(config))
         if counts:
-            self._try_plugins(packed=bool(stream and stream.reader.has_chats))
+            self._try_plugins(packed=bool(stream and stream.read_options.has_chats))
         else:
             self._attempt(lambda: Callbacks(config))
         if knows_model:
