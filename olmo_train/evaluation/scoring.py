@@ -19,17 +19,23 @@ T = TypeVar("T")
 
 class Scorer:
     def __init__(self, split: SplitModel, batch_size: int, masking_eos_id: int | None) -> None:
-        self._split, self.world, self.batch_size, self._eos_id = split, split.mesh.world, batch_size, masking_eos_id
+        self._split = split
+        self.world = split.mesh.world
+        self.batch_size = batch_size
+        self._eos_id = masking_eos_id
         self.on_batch: Callable[[], None] = lambda: None
 
     def model(self, tokens: Tensor, **options: Any) -> Tensor:
-        """Run a forward pass, which is a collective. `on_batch` may raise first, to end the evaluation on all ranks."""
+        """Run a forward pass, which is a collective.
+
+        `on_batch` is called first, and may raise to end the evaluation on all ranks.
+        """
         self.on_batch()
         return self._split.infer(tokens, **options)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Enter eval mode, without gradients or compilation: each of evaluation's shapes would be compiled anew."""
+        """Enter eval mode, without gradients or compilation, which each new shape would repeat."""
         model = self._split.model.eval()
         try:
             # A plug-in may update its buffers in any mode.
@@ -40,29 +46,41 @@ class Scorer:
             self._split.free_whole_weights()
 
     def map(self, n_items: int, score: Callable[[Sequence[int]], list[T]]) -> list[T]:
-        """One result an item, in order, on every rank. `score` gets the numbers of a batch of items.
+        """Return one result an item, in order, on every rank. `score` takes a batch's item numbers.
 
         Each forward pass is a collective, so a rank that has run out of items scores one again.
         """
-        mesh, layout = self._split.mesh, self._split.mesh.layout
-        scorers = layout.data * layout.context  # Tensor and pipeline ranks work together on the same items.
-        mine, stride = [], self.batch_size * scorers
+        mesh = self._split.mesh
+        layout = mesh.layout
+        # Tensor and pipeline ranks work together on the same items.
+        scorers = layout.data * layout.context
+        stride = self.batch_size * scorers
+
+        mine = []
         for start in range(0, n_items, stride):
             items = range(n_items)[start + mesh.fsdp_rank : start + stride : scorers]
             mine += score(items or [0])[: len(items)]
             self.on_batch()
+
         by_scorer = self.world.hosts.gather(mine)[:: layout.tensor]
         return [by_scorer[item % scorers][item // scorers] for item in range(n_items)]
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """Returns the loss of each token after the first, as training would have it: (samples, seq - 1), in fp64."""
-        rows = model_inputs(batch, len(batch.tokens), self._eos_id, partial(torch.as_tensor, device=self.world.device))
+        """Return the training loss of each token after the first: (samples, seq - 1), in fp64."""
+        to_device = partial(torch.as_tensor, device=self.world.device)
+        rows = model_inputs(batch, len(batch.tokens), self._eos_id, to_device)
         head = partial(token_cross_entropy, targets=rows.targets)
-        losses = self.model(rows.tokens, documents=rows.documents, positions=rows.positions, head=head)
+        losses = self.model(
+            rows.tokens,
+            documents=rows.documents,
+            positions=rows.positions,
+            head=head,
+        )
         return losses.cpu().double()[:, :-1]
 
     def cross_entropy(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """tokens, targets: (batch, seq). Returns each target's loss in fp64, on the host."""
-        tokens, targets = tokens.to(self.world.device), targets.to(self.world.device)
+        """Return each target's loss in fp64, on the host. tokens, targets: (batch, seq)."""
+        tokens = tokens.to(self.world.device)
+        targets = targets.to(self.world.device)
         head = partial(token_cross_entropy, targets=targets)
         return self.model(tokens, head=head).cpu().double()

@@ -1,5 +1,6 @@
 """Continues prompts with a trained model."""
 
+import math
 import os
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,8 +24,12 @@ DEFAULT_NEW_TOKENS = 128
 _CAPACITY_STEP = 64  # Nearby lengths share a cache size, and so a compiled graph.
 
 
-def load_model(weights: Weights, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
-    """A whole model, for inference."""
+def load_model(
+    weights: Weights,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Transformer:
+    """Return the whole, unsplit model with these weights, for inference."""
     weights.require_plugins()
     with torch.device("meta"):
         model = Transformer(weights.model, weights.seed).to(dtype)
@@ -34,21 +39,28 @@ def load_model(weights: Weights, device: str = "cpu", dtype: torch.dtype = torch
 
 
 class Generator:
-    """`Generator.load(checkpoint).generate(["one prompt", "another"], temperature=0)`."""
+    """Continues prompts: `Generator.load(checkpoint).generate(["one", "two"], temperature=0)`."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, *, compile: bool = False) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self.stop_ids: Collection[int | None] = tokenizer.stop_ids
         self._with_template = False
         self._decoder = decoder_for(model)
         self._step: Callable[..., Tensor] = self._decoder.forward
         if compile:
             require(
-                self._decoder is CachedDecoder, "a model with a module that has no cache generates without compiling"
+                self._decoder is CachedDecoder,
+                "a model with a module that has no cache generates without compiling",
             )
             fullgraph = all(part.is_native for part in model.config.parts_in_use())
             mode = "reduce-overhead" if model.embedding.weight.is_cuda else None
-            self._step = torch.compile(CachedDecoder.forward, fullgraph=fullgraph, dynamic=False, mode=mode)
+            self._step = torch.compile(
+                CachedDecoder.forward,
+                fullgraph=fullgraph,
+                dynamic=False,
+                mode=mode,
+            )
 
     @classmethod
     def load(
@@ -72,8 +84,16 @@ class Generator:
 
         return use_weights(os.fspath(checkpoint), build)
 
-    def generate(self, prompts: Sequence[str], max_new_tokens: int | None = None, **sampling: Any) -> list[str]:
-        """Returns the continuations, without the prompts. Takes the options of `stream` and `stream_tokens`."""
+    def generate(
+        self,
+        prompts: Sequence[str],
+        max_new_tokens: int | None = None,
+        **sampling: Any,
+    ) -> list[str]:
+        """Return the continuations, without the prompts.
+
+        It takes the options of `stream` and `stream_tokens`.
+        """
         texts = [""] * len(prompts)
         for row, text in self.stream(prompts, max_new_tokens, **sampling):
             texts[row] += text
@@ -88,17 +108,21 @@ class Generator:
         chat_template_kwargs: dict[str, Any] | None = None,
         **sampling: Any,
     ) -> Iterator[tuple[int, str]]:
-        """Yields (which prompt, more text), never splitting a character.
+        """Yield (which prompt, more text), never splitting a character.
 
-        With `chat`, each prompt is a user's message, and the text is the assistant's answer. `chat_template_kwargs`
-        sets the template's variables.
+        With `chat`, each prompt is a user's message, and the text is the assistant's answer.
+        `chat_template_kwargs` sets the template's variables.
         """
         require(not isinstance(prompts, str), "pass a list of prompts, not one string")
         require(chat or not chat_template_kwargs, "--chat-template-kwargs needs --chat")
         if chat:
-            require(self.tokenizer.extras.chat_template, "this model has no chat template; `prepare --chat` gives one")
+            require(
+                self.tokenizer.extras.chat_template,
+                "this model has no chat template; `prepare --chat` gives one",
+            )
             template = ChatTemplate(self.tokenizer)
-            encoded = [template.encode_prompt(prompt, chat_template_kwargs or {}) for prompt in prompts]
+            variables = chat_template_kwargs or {}
+            encoded = [template.encode_prompt(prompt, variables) for prompt in prompts]
             sampling["also_stop_at"] = set(template.turn_ends.values())
         else:
             encoded = [self.tokenizer.encode_prompt(prompt, self._with_template) for prompt in prompts]
@@ -113,6 +137,29 @@ class Generator:
             if text := stream.rest():
                 yield row, text
 
+    def _checked_length(self, prompts: Sequence[Sequence[int]], max_new_tokens: int | None) -> int:
+        """Return how many tokens to generate. Refuse prompts that the model cannot take."""
+        config = self.model.config
+        longest = max(map(len, prompts))
+        if max_new_tokens is None:
+            max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, config.context - longest))
+
+        require(
+            max_new_tokens >= 0,
+            f"the number of new tokens must be 0 or more, not {max_new_tokens}",
+        )
+        require(
+            longest + max_new_tokens <= config.context,
+            f"a prompt of {longest} tokens and {max_new_tokens} new ones exceed the model's "
+            f"context length of {config.context} tokens",
+        )
+        fits = all(ids and 0 <= min(ids) <= max(ids) < config.vocab_size for ids in prompts)
+        require(
+            fits,
+            f"a prompt is empty, or has a token outside the model's vocabulary of {config.vocab_size}",
+        )
+        return max_new_tokens
+
     @torch.inference_mode()
     def stream_tokens(
         self,
@@ -125,39 +172,38 @@ class Generator:
         seed: int = 0,
         also_stop_at: Collection[int] = (),
     ) -> Iterator[tuple[int, int]]:
-        """Yields (which prompt, its next token) up to its EOS. Row i draws its chances from (seed, i) alone."""
-        sampling, config = Sampling(temperature, top_k, top_p), self.model.config
+        """Yield (which prompt, its next token) up to its EOS. Row i is seeded by (seed, i) alone."""
+        sampling = Sampling(temperature, top_k, top_p)
         if not prompts:
             return
-        longest = max(map(len, prompts))
-        if max_new_tokens is None:
-            max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, config.context - longest))
-        require(max_new_tokens >= 0, f"the number of new tokens must be 0 or more, not {max_new_tokens}")
-        require(
-            longest + max_new_tokens <= config.context,
-            f"a prompt of {longest} tokens and {max_new_tokens} new ones exceed the model's context length "
-            f"of {config.context} tokens",
-        )
-        fits = all(ids and 0 <= min(ids) <= max(ids) < config.vocab_size for ids in prompts)
-        require(fits, f"a prompt is empty, or has a token outside the model's vocabulary of {config.vocab_size}")
+        max_new_tokens = self._checked_length(prompts, max_new_tokens)
+
         device = self.model.embedding.weight.device
-        decoder = self._decoder(
-            self.model, len(prompts), -(-(longest + max_new_tokens) // _CAPACITY_STEP) * _CAPACITY_STEP
-        )
-        # Short prompts are padded on the right. A row overwrites its padding before it can attend to it.
-        tokens = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in prompts], device=device)
+        longest = max(map(len, prompts))
+        capacity = math.ceil((longest + max_new_tokens) / _CAPACITY_STEP) * _CAPACITY_STEP
+        decoder = self._decoder(self.model, len(prompts), capacity)
+
+        # Prefill. Short prompts are padded on the right, and a row overwrites its padding before it
+        # can attend to it.
+        padded = [list(ids) + [0] * (longest - len(ids)) for ids in prompts]
+        tokens = torch.tensor(padded, device=device)
+        prompt_positions = torch.arange(longest, device=device).expand_as(tokens)
         positions = torch.tensor([[len(ids) - 1] for ids in prompts], device=device)
-        logits = decoder(tokens, torch.arange(longest, device=device).expand_as(tokens), positions[:, 0])
-        chances = [random.Random(f"{seed}/{row}") for row in range(len(prompts))]
-        n_real = min(config.vocab_size, self.tokenizer.vocab_size)  # Padding rows spell nothing.
-        chosen, running = [0] * len(prompts), list(range(len(prompts)))
+        logits = decoder(tokens, prompt_positions, positions[:, 0])
+
+        rngs = [random.Random(f"{seed}/{row}") for row in range(len(prompts))]
+        # The head's padding rows stand for no text, so they are never sampled.
+        n_real = min(self.model.config.vocab_size, self.tokenizer.vocab_size)
+        chosen = [0] * len(prompts)
+        running = list(range(len(prompts)))
         stop_ids = {*self.stop_ids, *also_stop_at}
         for step in range(max_new_tokens):
             if step:
                 positions = positions + 1
-                logits = self._step(decoder, torch.tensor(chosen, device=device)[:, None], positions)
+                tokens = torch.tensor(chosen, device=device)[:, None]
+                logits = self._step(decoder, tokens, positions)
             for row in running:
-                chosen[row] = sampling.choose(logits[row, :n_real], chances[row].random())
+                chosen[row] = sampling.choose(logits[row, :n_real], rngs[row].random())
             running = [row for row in running if chosen[row] not in stop_ids]
             yield from ((row, chosen[row]) for row in running)
             if not running:
