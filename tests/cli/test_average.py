@@ -55,7 +55,8 @@ def test_every_command_takes_the_mean_of_two_layouts(runs, lab, cli):
 
 
 def test_the_last_steps_go_to_s3_and_tensors_may_span_files(runs, tmp_path, cli, s3, monkeypatch):
-    monkeypatch.setattr(average, "_FILE_BYTES", range(1, 20_000))
+    monkeypatch.setattr(average, "_MIN_FILE_BYTES", 1)
+    monkeypatch.setattr(average, "_MAX_FILE_BYTES", 20_000)
     monkeypatch.setattr(average, "_SUM_VALUES", 2000)
     cli("average", runs[1], "--last", 2, "--weights", 1, 2, "--out", f"{s3.url}/mean")
     cli("average", f"{s3.url}/mean", "--out", out := tmp_path / "mean")
