@@ -36,7 +36,7 @@ def group_of(config: OptimConfig, name: str) -> ParameterGroup:
 def rates_of(config: OptimConfig, name: str, spec: ParamSpec) -> Rates:
     group = group_of(config, name)
     decays = {"gain": config.decay_norms, "bias": config.decay_norms, "embedding": config.decay_embeddings}
-    by_role = config.weight_decay * decays.get(spec.role, True)
+    by_role = config.weight_decay if decays.get(spec.role, True) else 0.0
     # muP: Muon's update grows as the root of the width, and Adam's as the width. lr × weight_decay stays as it is.
     slower = spec.growth ** (0.5 if uses_muon(config, spec) else 1)
     return Rates(group.lr_scale / slower, (by_role if group.weight_decay is None else group.weight_decay) * slower)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ _STACK_ELEMENTS = 1 << 24
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """matrices: (n, rows, columns)."""
+    """Return matrices, (n, rows, columns), with the same singular vectors and singular values near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-20)).to(dtype)
@@ -30,60 +30,81 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
-def _splits(parameter: Tensor, rows: int) -> list[tuple[dist.ProcessGroup, int, int]]:
-    """Return each group that cuts through a matrix, outermost first, with the dimension and its size before the cut.
+class _Split(NamedTuple):
+    """A group of ranks that cuts through a matrix."""
+
+    group: dist.ProcessGroup
+    dim: int
+    size: int  # of that dimension, before the cut
+
+
+def _splits(parameter: Tensor, rows: int) -> list[_Split]:
+    """Return the cuts through a parameter's matrices, the outermost first.
 
     A parameter may stack matrices of `rows` each, and a cut between two of them needs no traffic.
     """
-    splits: list[tuple[dist.ProcessGroup, int, int]] = []
     if parameter.ndim > 2:  # (experts, out, in) is only ever cut between experts.
-        return splits
+        return []
+    splits: list[_Split] = []
     sizes = list(parameter.shape)
     for axis, placement in reversed(list(enumerate(getattr(parameter, "placements", ())))):
         group = cast(DTensor, parameter).device_mesh.get_group(axis)
-        if not placement.is_replicate() and group.size() > 1:
-            if placement.dim or splits or sizes[0] % (rows * group.size()):
-                splits.append((group, placement.dim, sizes[placement.dim]))
-            sizes[placement.dim] = len(split_range(range(sizes[placement.dim]), group.size(), group.rank()))
+        if placement.is_replicate() or group.size() == 1:
+            continue
+        dim = placement.dim
+        is_between_matrices = dim == 0 and not splits and sizes[0] % (rows * group.size()) == 0
+        if not is_between_matrices:
+            splits.append(_Split(group, dim, sizes[dim]))
+        sizes[dim] = len(split_range(range(sizes[dim]), group.size(), group.rank()))
     return splits[::-1]
 
 
 def parameters_at_once(parameter: Tensor, rows: int) -> int:
     """Return how many like `parameter` to orthogonalise together: one a rank, or several if they are small."""
-    ranks = math.prod(group.size() for group, _, _ in _splits(parameter, rows))
+    ranks = math.prod(split.group.size() for split in _splits(parameter, rows))
     return ranks * max(1, _STACK_ELEMENTS // parameter.numel())
 
 
 def orthogonalise_pieces(pieces: Tensor, like: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    """pieces: this rank's pieces of n parameters that are split as `like` is, each a stack of matrices of `rows`."""
+    """Orthogonalise the matrices of n parameters that are split as `like` is, and return this rank's pieces.
+
+    pieces: (n, *this rank's shape). A parameter is one matrix of `rows`, or a stack of them.
+    """
 
     def on_whole(stacks: Tensor) -> Tensor:
         columns = stacks.shape[-1]
         matrices = stacks.reshape(stacks.numel() // (rows * columns), rows, columns)
         return orthogonalise(matrices, dtype).reshape(stacks.shape)
 
+    action: Callable[[Tensor], Tensor] = on_whole
     for split in reversed(_splits(like, rows)):
-        on_whole = partial(_deal_out, on_whole, *split)  # type: ignore[assignment]
-    return on_whole(pieces)
+        action = partial(_on_joined_pieces, action, split)
+    return action(pieces)
 
 
-def _deal_out(
-    action: Callable[[Tensor], Tensor], group: dist.ProcessGroup, dim: int, size: int, pieces: Tensor
-) -> Tensor:
+def _on_joined_pieces(action: Callable[[Tensor], Tensor], split: _Split, pieces: Tensor) -> Tensor:
     """Join each matrix's pieces on one rank of the group, apply `action` there, and send the pieces back."""
-    shards = pieces.mT if dim else pieces
-    ranks, (n, my_rows, columns) = range(group.size()), shards.shape
-    rows = [len(split_range(range(size), len(ranks), rank)) for rank in ranks]
-    owned = [len(split_range(range(n), len(ranks), rank)) for rank in ranks]
-    mine = owned[group.rank()]
-    sent = [count * my_rows * columns for count in owned]
-    received = [mine * count * columns for count in rows]
+    group = split.group
+    shards = pieces.mT if split.dim else pieces  # so that the cut is through the rows
+    n_matrices, own_rows, columns = shards.shape
+
+    # By rank: how many rows it holds of every matrix, and how many matrices it works on.
+    ranks = range(group.size())
+    rows = [len(split_range(range(split.size), len(ranks), rank)) for rank in ranks]
+    assigned = [len(split_range(range(n_matrices), len(ranks), rank)) for rank in ranks]
+    n_own = assigned[group.rank()]
+
+    sent = [count * own_rows * columns for count in assigned]
+    received = [n_own * count * columns for count in rows]
     buffer = shards.new_empty(sum(received))
     dist.all_to_all_single(buffer, shards.flatten(), received, sent, group)
-    if mine:
-        whole = torch.cat([p.view(mine, r, columns) for p, r in zip(buffer.split(received), rows, strict=True)], 1)
-        done = action(whole.mT).mT if dim else action(whole)
+
+    if n_own:
+        parts = [part.view(n_own, count, columns) for part, count in zip(buffer.split(received), rows, strict=True)]
+        whole = torch.cat(parts, dim=1)
+        done = action(whole.mT).mT if split.dim else action(whole)
         buffer = torch.cat([part.flatten() for part in done.split(rows, dim=1)])
+
     result = shards.new_empty(shards.shape)
     dist.all_to_all_single(result.view(-1), buffer, sent, received, group)
-    return result.mT if dim else result
+    return result.mT if split.dim else result

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,6 +59,21 @@ class Optimizer(ABC):
             piece.local.zero_()
 
 
+class _Form(NamedTuple):
+    """Muon can stack the parameters that have one form."""
+
+    rows: int  # of one matrix
+    shape: torch.Size
+    placements: object
+    mesh: object
+
+    @classmethod
+    def of(cls, parameter: Tensor, spec: ParamSpec) -> "_Form":
+        placements = getattr(parameter, "placements", None)
+        mesh = getattr(parameter, "device_mesh", None)
+        return cls(parameter.shape[-2] // spec.matrices, parameter.shape, placements, mesh)
+
+
 @register("optimizer", "adamw")
 @register("optimizer", "muon")
 class AdamWAndMuon(Optimizer):
@@ -67,14 +82,16 @@ class AdamWAndMuon(Optimizer):
     ) -> None:
         """`dtype` is the precision of Muon's iteration. All state is fp32."""
         super().__init__(config, parameters, specs)
-        self.dtype, self.state = dtype, {}
+        self.dtype = dtype
+        self.state = {}
+        # Parameters that can be updated together.
         self._adamw_names: dict[Rates, list[str]] = defaultdict(list)
-        self._muon_names: dict[tuple[int, object], list[str]] = defaultdict(list)  # by a matrix's rows, and the rest
+        self._muon_names: dict[_Form, list[str]] = defaultdict(list)
+
         for name, parameter in self.parameters.items():
             if uses_muon(config, specs[name]):
                 moments = ["momentum"]
-                form = parameter.shape, getattr(parameter, "placements", None), getattr(parameter, "device_mesh", None)
-                self._muon_names[parameter.shape[-2] // specs[name].matrices, form].append(name)
+                self._muon_names[_Form.of(parameter, specs[name])].append(name)
             else:
                 moments = ["exp_avg", "exp_avg_sq"]
                 self._adamw_names[self.rates[name]].append(name)
@@ -90,10 +107,10 @@ class AdamWAndMuon(Optimizer):
     def _update(self, lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
         for rates, names in self._adamw_names.items():
             self._adamw(names, lr * rates.lr_scale, rates.weight_decay, clip_divisor, skip.float())
-        for (rows, _), names in self._muon_names.items():
-            count = parameters_at_once(self.parameters[names[0]], rows)
+        for form, names in self._muon_names.items():
+            count = parameters_at_once(self.parameters[names[0]], form.rows)
             for start in range(0, len(names), count):
-                self._muon(names[start : start + count], rows, lr, clip_divisor, skip)
+                self._muon(names[start : start + count], form.rows, lr, clip_divisor, skip)
 
     def _adamw(self, names: list[str], lr: float, weight_decay: float, clip_divisor: Tensor, skip: Tensor) -> None:
         names = [name for name in names if self.state[name]["exp_avg"].numel()]  # A rank may hold no rows.
@@ -119,13 +136,19 @@ class AdamWAndMuon(Optimizer):
         )
 
     def _muon(self, names: list[str], rows: int, lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
-        first, beta = self.parameters[names[0]], self.config.muon_momentum
+        first = self.parameters[names[0]]
+        beta = self.config.muon_momentum
+
+        # Nesterov momentum. A skipped step moves it by nothing.
         directions = torch.stack(self.gradients(names)).div_(clip_divisor).masked_fill_(skip, 0)
         for name, direction in zip(names, directions, strict=True):
             momentum = self.state[name]["momentum"].lerp_(direction, (1 - beta) * ~skip)
             direction.lerp_(momentum, beta)
+
+        updates = orthogonalise_pieces(directions, first, rows, self.dtype)
         size = 0.2 * math.sqrt(max(rows, first.shape[-1]))  # gives the update the RMS that AdamW's typically has
-        for name, update in zip(names, orthogonalise_pieces(directions, first, rows, self.dtype), strict=True):
+        for name, update in zip(names, updates, strict=True):
             lr_scale, weight_decay = self.rates[name]
             rate = lr * lr_scale * ~skip
-            local(self.parameters[name]).mul_(1 - rate * weight_decay).addcmul_(update, rate, value=-size)
+            weight = local(self.parameters[name])
+            weight.mul_(1 - rate * weight_decay).addcmul_(update, rate, value=-size)

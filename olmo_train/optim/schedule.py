@@ -11,7 +11,8 @@ from olmo_train.config.optim import OptimConfig
 class Schedule:
     def __init__(self, config: OptimConfig, duration: int | str, origin: int, measure: Callable[..., int]) -> None:
         """Time is in the warm-up's unit. `measure` converts a span to it, and `origin` is the run's start."""
-        self.config, schedule = config, config.schedule
+        self.config = config
+        schedule = config.schedule
         self.end = measure(schedule.length or duration)
         self.warmup = min(2000, self.end // 50) if schedule.warmup is None else measure(schedule.warmup)
         self.decay = measure(schedule.decay, at_end=True) if schedule.decay else self.end / 10
@@ -19,7 +20,8 @@ class Schedule:
         self.decay_start = max(self.warmup, self.end - self.decay) if schedule.name == "wsd" else self.warmup
         self.clip_warmup = measure(config.clip_warmup)
         self.origin = origin
-        self.peak, self.last = config.lr, schedule.final * config.lr
+        self.peak = config.lr
+        self.last = schedule.final * config.lr
         self._after_warmup = lookup("schedule", schedule.name)
         require_signature(f"the schedule {schedule.name!r}", self._after_warmup, 0, self)
 

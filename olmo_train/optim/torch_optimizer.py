@@ -31,20 +31,32 @@ class TorchOptimizer(Optimizer):
         super().__init__(config, parameters, specs)
         self._extra = extra
         # DTensor cannot update in place a tensor of one row, such as a scalar, so the plug-in gets a whole copy.
-        self._given = {
-            name: _replicated(p).requires_grad_() if len(p) == 1 else p for name, p in self.parameters.items()
-        }
+        self._given = dict(self.parameters)
+        self._copied = [name for name, parameter in self.parameters.items() if len(parameter) == 1]
+        for name in self._copied:
+            self._given[name] = _replicated(self.parameters[name]).requires_grad_()
         self.reset()
 
     def reset(self, description: dict[str, Any] | None = None) -> None:
-        config, make, by_rates = self.config, lookup("optimizer", self.config.name), defaultdict[Any, list](list)
+        config = self.config
+        # One group may not span two meshes.
+        alike = defaultdict[Any, list[Tensor]](list)
         for name, parameter in self._given.items():
-            by_rates[self.rates[name], parameter.device_mesh].append(parameter)  # type: ignore[attr-defined]
-        groups = [{"params": parameters} | rates._asdict() for (rates, _), parameters in by_rates.items()]
-        settings = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "extra": self._extra}
-        options = named_by(make, settings | {"weight_decay": config.weight_decay})
+            alike[self.rates[name], parameter.device_mesh].append(parameter)  # type: ignore[attr-defined]
+        groups = [{"params": parameters} | rates._asdict() for (rates, _), parameters in alike.items()]
+
+        make = lookup("optimizer", config.name)
+        offered = {
+            "lr": config.lr,
+            "betas": tuple(config.betas),
+            "eps": config.eps,
+            "weight_decay": config.weight_decay,
+            "extra": self._extra,
+        }
+        options = named_by(make, offered)
         require_signature(f"the optimizer {config.name!r}", make, groups, **options)
         self.inner = make(groups, **options)
+
         self.n_updates.zero_()
         for name, entries in (description or {}).items():
             if name in self.parameters:
@@ -62,13 +74,15 @@ class TorchOptimizer(Optimizer):
             gradient.div_(clip_divisor)
         for group in self.inner.param_groups:
             group["lr"] = lr * group["lr_scale"]
-        copies = [(given, self.parameters[name]) for name, given in self._given.items() if len(given) == 1]
-        for given, parameter in copies:
-            given.copy_(_replicated(parameter)).grad = _replicated(parameter.grad)
+
+        for name in self._copied:
+            self._given[name].copy_(_replicated(self.parameters[name]))
+            self._given[name].grad = _replicated(self.parameters[name].grad)
         self.inner.step()
-        for given, parameter in copies:
-            piece = piece_of(parameter)
-            piece.local.copy_(local(given)[piece.slices])
+        for name in self._copied:
+            piece = piece_of(self.parameters[name])
+            piece.local.copy_(local(self._given[name])[piece.slices])
+
         # A state that came from a reduction is a partial sum on each rank, which no other layout could load.
         for name, state in self.state.items():
             for key, value in state.items():
@@ -76,14 +90,14 @@ class TorchOptimizer(Optimizer):
                     state[key] = value.redistribute(placements=_placements(value.shape, self._given[name]))
 
     def pieces(self) -> dict[str, Piece]:
-        return {
-            f"{name}.{key}": piece_of(value)
-            if isinstance(value, DTensor) and value.ndim
-            else replicated_piece(piece_of(value).local, beside=self.parameters[name])
-            for name, state in self.state.items()
-            for key, value in state.items()
-            if isinstance(value, Tensor)
-        }
+        pieces = {}
+        for name, state in self.state.items():
+            for key, value in state.items():
+                if isinstance(value, DTensor) and value.ndim:
+                    pieces[f"{name}.{key}"] = piece_of(value)
+                elif isinstance(value, Tensor):
+                    pieces[f"{name}.{key}"] = replicated_piece(piece_of(value).local, beside=self.parameters[name])
+        return pieces
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -106,14 +120,20 @@ def _describe(key: str, value: object) -> dict[str, Any]:
             is_plain, f"the optimizer's state {key!r} is a {type(value).__name__}; only tensors and numbers are saved"
         )
         return {"value": value}
-    place = "mesh" if isinstance(value, DTensor) else "host" if value.is_cpu and value.ndim == 0 else "device"
+
+    place = "device"
+    if isinstance(value, DTensor):
+        place = "mesh"
+    elif value.is_cpu and value.ndim == 0:
+        place = "host"
     return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch."), "place": place}
 
 
 def _allocate(entry: dict[str, Any], parameter: Any) -> Any:
     if "value" in entry:
         return entry["value"]
-    shape, dtype = torch.Size(entry["shape"]), getattr(torch, entry["dtype"])
+    shape = torch.Size(entry["shape"])
+    dtype = getattr(torch, entry["dtype"])
     if entry["place"] == "mesh" and shape == parameter.shape:
         return torch.zeros_like(parameter, dtype=dtype)
     zeros = torch.zeros(shape, dtype=dtype, device="cpu" if entry["place"] == "host" else parameter.device)

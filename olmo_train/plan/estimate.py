@@ -42,19 +42,26 @@ class Setup:
 
         return torch.bfloat16 if self.bf16 else torch.float32
 
+    @property
+    def value_bytes(self) -> int:
+        """The size of an activation, and of a gathered weight."""
+        return 2 if self.bf16 else 4
+
     def recomputes(self, layer: int) -> bool:
-        """They are evenly spaced, so that every pipeline stage has its share."""
+        """Return whether this block is recomputed. Those are evenly spaced, so every pipeline stage has its share."""
         return math.ceil((layer + 1) * self.recompute) > math.ceil(layer * self.recompute)
 
     def __str__(self) -> str:
-        return (
-            f"{self.layout}, {'bf16' if self.bf16 else 'fp32'}, {'not ' * (not self.compiled)}compiled, "
-            f"micro-batches of at most {self.micro_batch_size}{describe_recomputing(self.recompute)}"
-        )
+        precision = "bf16" if self.bf16 else "fp32"
+        compiling = "compiled" if self.compiled else "not compiled"
+        batches = f"micro-batches of at most {self.micro_batch_size}"
+        return f"{self.layout}, {precision}, {compiling}, {batches}{describe_recomputing(self.recompute)}"
 
 
 def describe_recomputing(share: float) -> str:
-    return f", recomputing {f'{share:.0%} of the ' * (share < 1)}blocks" if share else ""
+    if not share:
+        return ""
+    return ", recomputing blocks" if share == 1 else f", recomputing {share:.0%} of the blocks"
 
 
 class Holding(NamedTuple):
@@ -68,10 +75,19 @@ class Holding(NamedTuple):
     blocks: int  # all of them, without their experts
     sparse_layers: int
     experts: int  # of one such layer, after expert parallelism
+    ends: int  # the embedding and the head, as far as it has them
 
     @property
-    def ends(self) -> int:
-        return self.head * (self.is_first + self.is_last)
+    def n_ends(self) -> int:
+        return self.is_first + self.is_last
+
+    @property
+    def own_head(self) -> int:
+        return self.head if self.is_last else 0
+
+    @property
+    def largest_block(self) -> int:
+        return self.block + self.experts
 
     @property
     def all_experts(self) -> int:
@@ -86,28 +102,35 @@ def holding(model: ModelConfig, layout: Layout, pipeline_rank: int) -> Holding:
     def on_a_tensor_rank(cost: Cost) -> int:
         return cost.replicated + (cost.parameters - cost.routed - cost.replicated) // layout.tensor
 
+    is_first = pipeline_rank == 0
+    is_last = pipeline_rank == layout.pipeline - 1
+    head = model.n_logits * model.d_model // layout.tensor
+    # A rank with both ends has a tied embedding once.
+    n_tables = 1 if is_first and is_last and model.tie_embeddings else is_first + is_last
+
     return Holding(
         chunks=[len(layers) for layers in stages],
-        is_first=pipeline_rank == 0,
-        is_last=pipeline_rank == layout.pipeline - 1,
+        is_first=is_first,
+        is_last=is_last,
         block=max(map(on_a_tensor_rank, set(costs))),
-        head=model.n_logits * model.d_model // layout.tensor,
+        head=head,
         blocks=on_a_tensor_rank(Cost.total(own_costs)),
         sparse_layers=sum(1 for cost in own_costs if cost.routed),
         experts=max(cost.routed for cost in costs) // layout.expert,
+        ends=n_tables * head,
     )
 
 
-def _held_ends(model: ModelConfig, held: Holding) -> int:
-    """One stage with both ends has a tied embedding once."""
-    return held.ends - held.head * (model.tie_embeddings and held.is_first and held.is_last)
+def _micro_batch_tokens(config: RunConfig, setup: Setup) -> int:
+    """Return the tokens of a micro-batch on one context rank."""
+    return setup.micro_batch_size * -(-config.data.seq_len // setup.layout.context)
 
 
 def _token_bytes(config: RunConfig, setup: Setup) -> Activations:
     """Return the activations of a block that has the model's largest part of each kind."""
     computing = Computing(
         setup.layout.degrees,
-        value_bytes=2 if setup.bf16 else 4,
+        value_bytes=setup.value_bytes,
         compiled=setup.compiled,
         on_cpu=setup.device_type == "cpu",
         seq_len=config.data.seq_len,
@@ -127,10 +150,12 @@ def _token_bytes(config: RunConfig, setup: Setup) -> Activations:
 
 def _layers_in_flight(setup: Setup, held: Holding, pipeline_rank: int) -> int:
     """Return for how many (layer, micro-batch) pairs a rank keeps activations at once."""
-    layout, count = setup.layout, setup.micro_batch_count
+    layout = setup.layout
+    count = setup.micro_batch_count
     later_ranks = layout.pipeline - 1 - pipeline_rank
     if layout.interleave == 1:
         return held.chunks[0] * (count if count < layout.pipeline else 1 + later_ranks)
+
     per_round = count // max(1, count // layout.pipeline)
     passes = min(count * layout.interleave, (layout.interleave - 1) * per_round + 2 * later_ranks + 1)
     return sum(held.chunks[number // per_round % layout.interleave] for number in range(passes))
@@ -138,98 +163,200 @@ def _layers_in_flight(setup: Setup, held: Holding, pipeline_rank: int) -> int:
 
 def memory_estimate(config: RunConfig, setup: Setup, pipeline_rank: int | None = None) -> dict[str, int]:
     """Return the bytes of tensors at the peak of a step, by what holds them. By default, on the fullest rank."""
-    model, layout = config.model, setup.layout
     if pipeline_rank is None:
-        # Activations fall from stage to stage, so only a stage with more layers than the one before can be fuller.
-        layers = [sum(map(len, layout.stage_layers(model)[rank :: layout.pipeline])) for rank in range(layout.pipeline)]
-        ranks = {0, layout.pipeline - 1, *(r for r in range(1, layout.pipeline) if layers[r] > layers[r - 1])}
-        return max((memory_estimate(config, setup, rank) for rank in ranks), key=lambda parts: sum(parts.values()))
-    held, size, eager = holding(model, layout, pipeline_rank), 2 if setup.bf16 else 4, not setup.compiled
-    ends, block, head = _held_ends(model, held), held.block + held.experts, held.head * held.is_last
-    blocks, sharded_blocks = held.blocks + held.all_experts, held.blocks / setup.shards
-    sharded_blocks += held.all_experts / layout.expert_shards
-    tokens = setup.micro_batch_size * -(-config.data.seq_len // layout.context)
-    d, gathered_d = model.d_model // layout.tensor, model.d_model * (layout.tensor > 1)
-    kept, passing, remade = _token_bytes(config, setup)
-    reduces_early = setup.reshard and setup.micro_batch_count > 1
-    in_flight = _layers_in_flight(setup, held, pipeline_rank)
-    recomputed = min((math.floor(n * setup.recompute) / n for n in held.chunks if n), default=0)  # at the least
-    stored = tokens * (int(in_flight * (size * d * recomputed + kept * (1 - recomputed))) + 4 * size * d)
-    if layout.pipeline > 1:  # torch makes a buffer for all that a stage will receive in a step.
-        stored += setup.micro_batch_count * (2 * layout.interleave - held.is_first - held.is_last) * tokens * size * d
-    elif setup.reshard and not reduces_early:  # Each block's gradient then takes the place of its activations.
-        stored = max(0, stored - int(4 * sharded_blocks))
+        estimates = [memory_estimate(config, setup, rank) for rank in _may_be_fullest(config.model, setup.layout)]
+        return max(estimates, key=lambda parts: sum(parts.values()))
 
-    # The peak is in the loss, in a block's backward pass, or in the last reduction. FSDP holds the latest gather's
-    # output and the latest reduction's input until the next one.
-    gathers, vocabulary = setup.shards > 1, -(-model.n_logits // layout.tensor)
-    logits = min(tokens, chunk_tokens(model.n_logits, setup.device_type)) * vocabulary * held.is_last
-    in_loss = logits * (size + setup.bf16 * (4 if eager else 2)) + head * (4 + 2 * setup.bf16)
-    in_loss += setup.reshard * (size * block + head * (size * gathers + 4 * reduces_early))
-    in_loss += 3 * tokens * size * gathered_d * held.is_last
-    # After the MLP's gating come all the keys of a split context.
-    all_keys = 6 * size * layout.context * model.kv_width_on(layout.tensor) * (layout.context > 1)
-    in_backward = tokens * (kept * (setup.recompute == 1) + passing + max(remade, all_keys))
-    in_backward += block * (size * (3 + gathers) + 4 if setup.reshard else size) + size * head * model.tie_embeddings
-    last_reduction = ends * (size + 4)
+    held = holding(config.model, setup.layout, pipeline_rank)
+    per_token = _token_bytes(config, setup)
 
-    share = (sharded_blocks + ends / setup.shards) / model.n_parameters
-    numbers = model.n_parameters + setup.counts.moments + setup.counts.trained * setup.reshard
+    # The peak is in the loss, in a block's backward pass, or in the last reduction.
+    stored = _stored_activations(config, setup, held, per_token, pipeline_rank)
+    passing = max(_in_the_loss(config, setup, held), _in_a_backward_pass(config, setup, held, per_token))
+    last_reduction = held.ends * (setup.value_bytes + 4)
     return {
-        "weights, gradients and moments": int(4 * numbers * share),
-        "gathered weights": size * ends + (0 if setup.reshard else size * blocks + 4 * (blocks + ends)),
-        "activations and loss": max(stored + max(in_loss, in_backward), last_reduction),
+        "weights, gradients and moments": _sharded_state(config.model, setup, held),
+        "gathered weights": _gathered_weights(setup, held),
+        "activations and loss": max(stored + passing, last_reduction),
     }
+
+
+def _may_be_fullest(model: ModelConfig, layout: Layout) -> set[int]:
+    """Return the end ranks, and each with more layers than the one before: activations fall from stage to stage."""
+    stages = layout.stage_layers(model)
+    n_layers = [sum(map(len, stages[rank :: layout.pipeline])) for rank in range(layout.pipeline)]
+    larger = [rank for rank in range(1, layout.pipeline) if n_layers[rank] > n_layers[rank - 1]]
+    return {0, layout.pipeline - 1, *larger}
+
+
+def _block_shards(setup: Setup, held: Holding) -> float:
+    """Return how many of the blocks' parameters are in this rank's shards."""
+    return held.blocks / setup.shards + held.all_experts / setup.layout.expert_shards
+
+
+def _sharded_state(model: ModelConfig, setup: Setup, held: Holding) -> int:
+    n_parameters = model.n_parameters
+    share = (_block_shards(setup, held) + held.ends / setup.shards) / n_parameters
+    gradients = setup.counts.trained if setup.reshard else 0  # Or they are whole, among the gathered weights.
+    return int(4 * (n_parameters + setup.counts.moments + gradients) * share)
+
+
+def _gathered_weights(setup: Setup, held: Holding) -> int:
+    ends = setup.value_bytes * held.ends
+    if setup.reshard:
+        return ends
+    blocks = held.blocks + held.all_experts
+    whole_gradients = 4 * (blocks + held.ends)
+    return ends + setup.value_bytes * blocks + whole_gradients
+
+
+def _reduces_early(setup: Setup) -> bool:
+    """Return whether an earlier micro-batch has left sharded gradients behind."""
+    return setup.reshard and setup.micro_batch_count > 1
+
+
+def _stored_activations(
+    config: RunConfig, setup: Setup, held: Holding, per_token: Activations, pipeline_rank: int
+) -> int:
+    """Return what the forward passes leave for the backward ones."""
+    layout = setup.layout
+    tokens = _micro_batch_tokens(config, setup)
+    stream = setup.value_bytes * (config.model.d_model // layout.tensor)  # one token's, between two blocks
+
+    recomputed = min((math.floor(n * setup.recompute) / n for n in held.chunks if n), default=0)  # at the least
+    of_a_layer = stream * recomputed + per_token.kept * (1 - recomputed)
+    of_the_ends = 4 * stream
+    stored = tokens * (int(_layers_in_flight(setup, held, pipeline_rank) * of_a_layer) + of_the_ends)
+
+    if layout.pipeline > 1:  # torch makes a buffer for all that a stage will receive in a step.
+        receives = 2 * layout.interleave - held.n_ends
+        return stored + setup.micro_batch_count * receives * tokens * stream
+    if setup.reshard and not _reduces_early(setup):  # Each block's gradient then takes the place of its activations.
+        return max(0, stored - int(4 * _block_shards(setup, held)))
+    return stored
+
+
+def _in_the_loss(config: RunConfig, setup: Setup, held: Holding) -> int:
+    model = config.model
+    size = setup.value_bytes
+    tokens = _micro_batch_tokens(config, setup)
+    total = size * held.largest_block if setup.reshard else 0  # The last block stays gathered.
+    if not held.is_last:
+        return total
+
+    n_logits = min(tokens, chunk_tokens(model.n_logits, setup.device_type)) * -(-model.n_logits // setup.layout.tensor)
+    total += n_logits * size + 4 * held.head  # a chunk of logits, and the head's gradient
+    if setup.bf16:  # Each is converted.
+        total += n_logits * (2 if setup.compiled else 4) + 2 * held.head
+
+    # FSDP holds the latest gather's output and the latest reduction's input until the next one.
+    if setup.reshard and setup.shards > 1:
+        total += size * held.head
+    if _reduces_early(setup):
+        total += 4 * held.head
+    if setup.layout.tensor > 1:  # the gathered hidden state, and its gradient
+        total += 3 * tokens * size * model.d_model
+    return total
+
+
+def _in_a_backward_pass(config: RunConfig, setup: Setup, held: Holding, per_token: Activations) -> int:
+    model = config.model
+    layout = setup.layout
+    size = setup.value_bytes
+
+    # After the MLP's gating come all the keys of a split context.
+    all_keys = 6 * size * layout.context * model.kv_width_on(layout.tensor) if layout.context > 1 else 0
+    of_a_token = per_token.passing + max(per_token.remade, all_keys)
+    if setup.recompute == 1:
+        of_a_token += per_token.kept
+
+    of_a_weight = size  # its gradient
+    if setup.reshard:  # itself and the next block, the latest gather's output, and the reduction's input
+        of_a_weight += size * (3 if setup.shards > 1 else 2) + 4
+    tied_gradient = size * held.own_head if model.tie_embeddings else 0
+    return _micro_batch_tokens(config, setup) * of_a_token + held.largest_block * of_a_weight + tied_gradient
+
+
+class _Ring(NamedTuple):
+    """The collectives of one kind in a step."""
+
+    whole_bytes: float  # summed over them
+    ranks: int
+    ranks_on_a_node: int
+
+    def traffic(self, node_size: int) -> dict[str, int]:
+        on_node = min(self.ranks, max(1, self.ranks_on_a_node), node_size)
+        sent = int(self.whole_bytes) * (self.ranks - 1) // self.ranks
+        # A ring leaves each of its nodes once.
+        leaving = sent * (node_size // on_node) if on_node < self.ranks else 0
+        return {"device": sent if on_node > 1 else 0, "node": leaving}
+
+
+def _weight_rings(setup: Setup, held: Holding, node_size: int) -> dict[str, _Ring]:
+    layout = setup.layout
+    size = setup.value_bytes
+
+    def sharding(parameters: int, gathered_twice: int) -> int:
+        """With resharding, all blocks but the last are gathered again for the backward pass."""
+        gather_and_reduce = (size + 4) * parameters
+        if not setup.reshard:
+            return gather_and_reduce
+        return setup.micro_batch_count * (gather_and_reduce + size * gathered_twice)
+
+    dense = held.blocks + held.ends
+    rings = {
+        "shard": _Ring(sharding(dense, held.blocks - held.block), layout.shards, node_size // layout.tensor),
+        "replicate": _Ring(
+            2 * 4 * dense // layout.shards, layout.replicas, node_size // layout.tensor // layout.shards
+        ),
+    }
+    if held.experts:
+        experts = held.all_experts
+        shards = layout.expert_shards
+        # The experts' shards include the tensor ranks, which are neighbours.
+        on_a_node = max(layout.tensor, node_size // layout.expert)
+        rings["expert shard"] = _Ring(sharding(experts, max(0, experts - held.experts)), shards, on_a_node)
+        on_a_node = node_size // layout.expert // shards
+        rings["expert replicate"] = _Ring(2 * 4 * experts // shards, layout.expert_replicas, on_a_node)
+    return rings
 
 
 def traffic_by_kind(
     config: RunConfig, setup: Setup, node_size: int, pipeline_rank: int = 0
 ) -> dict[str, dict[str, int]]:
-    """Return the bytes that a step sends for each kind of parallelism: from one device within its node, and out of
-    one node. Collectives count as rings."""
-    model, layout, count, size = config.model, setup.layout, setup.micro_batch_count, 2 if setup.bf16 else 4
-    held = holding(model, layout, pipeline_rank)
-    layers, tokens = sum(held.chunks), setup.micro_batch_size * -(-config.data.seq_len // layout.context)
-    dense = held.blocks + _held_ends(model, held)
+    """Return the bytes that a step sends for each kind of parallelism.
 
-    def fsdp_bytes(parameters: int, gathered_twice: int) -> int:
-        """With resharding, all blocks but the last are gathered again for the backward pass."""
-        return count * ((size + 4) * parameters + size * gathered_twice) if setup.reshard else (size + 4) * parameters
+    "device" is what one device sends within its node, and "node" what leaves one node. Collectives count as rings.
+    """
+    model = config.model
+    layout = setup.layout
+    held = holding(model, layout, pipeline_rank)
+    layers = sum(held.chunks)
+    tokens = setup.micro_batch_count * _micro_batch_tokens(config, setup)
+    hidden = tokens * model.d_model * setup.value_bytes
 
     # A branch gathers and scatters once in each direction, and gathers its input again unless it keeps it.
     branches = 2 * layers - (held.sparse_layers if model.moe and not model.moe.shared_d_ff else 0)
-    exchanges = 4 + 2 * setup.recompute + setup.compiled * (1 - setup.recompute)
-    routed = model.moe.top_k * held.sparse_layers * (4 + 2 * setup.recompute) if model.moe else 0
-    hidden = count * tokens * model.d_model * size
-    # What is sent, and the group: how many ranks it has, and how far apart they are.
-    groups = {
-        "tensor": (hidden * (exchanges * branches + 2 * (held.is_first + held.is_last)), layout.tensor, 1),
-        "context": (
-            6 * count * layers * tokens * layout.context * model.kv_width_on(layout.tensor) * size,
-            layout.context,
-            layout.tensor,
-        ),
-        "shard": (fsdp_bytes(dense, held.blocks - held.block), layout.shards, layout.tensor),
-        "replicate": (2 * 4 * dense // layout.shards, layout.replicas, layout.tensor * layout.shards),
+    exchanges = 4 + 2 * setup.recompute + (1 - setup.recompute if setup.compiled else 0)
+    all_keys = tokens * layout.context * model.kv_width_on(layout.tensor) * setup.value_bytes
+    rings = {
+        "tensor": _Ring(hidden * (exchanges * branches + 2 * held.n_ends), layout.tensor, node_size),
+        "context": _Ring(6 * layers * all_keys, layout.context, node_size // layout.tensor),
+        **_weight_rings(setup, held, node_size),
     }
-    if model.moe:
-        shards, experts = layout.expert_shards, held.all_experts
-        groups["expert shard"] = fsdp_bytes(experts, max(0, experts - held.experts)), shards, layout.expert
-        groups["expert replicate"] = 2 * 4 * experts // shards, layout.expert_replicas, layout.expert * shards
-    traffic = {}
-    for kind, (whole, ranks, stride) in groups.items():
-        # The experts' shards include the tensor ranks, which are neighbours.
-        on_node = min(ranks, max(layout.tensor if kind == "expert shard" else 1, node_size // stride), node_size)
-        sent = int(whole) * (ranks - 1) // ranks
-        # A ring leaves each of its nodes once.
-        traffic[kind] = {"device": sent * (on_node > 1), "node": sent * (node_size // on_node) * (on_node < ranks)}
+    traffic = {kind: ring.traffic(node_size) for kind, ring in rings.items()}
+
     if model.moe:  # An all-to-all is no ring: each device sends each other one its share.
-        each, on_node = int(hidden * routed) // (layout.tensor * layout.expert), max(1, node_size // layout.tensor)
-        near = min(layout.expert, on_node)
-        traffic["expert"] = {"device": each * (near - 1), "node": each * (layout.expert - near) * node_size}
-    sends = (2 * layout.interleave - held.is_first - held.is_last) * hidden // layout.tensor
-    in_one_node = layout.ranks <= node_size
-    traffic["pipeline"] = {"device": sends * in_one_node, "node": sends * node_size * (not in_one_node)}
+        routes = model.moe.top_k * held.sparse_layers * (4 + 2 * setup.recompute)
+        to_each = int(hidden * routes) // (layout.tensor * layout.expert)
+        near = min(layout.expert, max(1, node_size // layout.tensor))
+        traffic["expert"] = {"device": to_each * (near - 1), "node": to_each * (layout.expert - near) * node_size}
+
+    between_stages = (2 * layout.interleave - held.n_ends) * hidden // layout.tensor
+    if layout.ranks <= node_size:
+        traffic["pipeline"] = {"device": between_stages, "node": 0}
+    else:
+        traffic["pipeline"] = {"device": 0, "node": between_stages * node_size}
     return traffic
 
 

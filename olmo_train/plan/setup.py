@@ -23,17 +23,15 @@ _MICRO_BATCHES_A_STAGE = 16
 
 def choose_setup(config: RunConfig, machine: Machine, total_tokens: int) -> Setup:
     """Settle every `auto`, from the config and the hardware alone, so that a resume chooses as its run did."""
-    train, model, on_gpu = config.train, config.model, machine.device_type == "cuda"
-    require(
-        machine.has_compiler or train.compile is not True, "train.compile needs a C++ compiler, and none is on PATH"
-    )
+    on_gpu = machine.device_type == "cuda"
     if isinstance(config.parallel.shard_size, int) and config.parallel.strategy != "hsdp":
         warn(f"parallel.shard_size is for parallel.strategy: hsdp, and has no effect under {config.parallel.strategy}")
-    _warn_of_blind_router(model)
-    repays = on_gpu or total_tokens * model.flops_per_token(config.data.seq_len) > _WORTH_COMPILING_FLOPS
-    compiled = bool(machine.has_compiler and repays if train.compile == "auto" else train.compile)
+    _warn_of_blind_router(config.model)
+
+    compiled = _compiles(config, machine, total_tokens)
     if on_gpu and (problem := flex_problem(config, config.parallel.context, compiled)):
         raise UserError(problem)
+
     setup = _fit_to_memory(config, machine, compiled, count_parameters(config))
     if problem := float8_problem(config, machine, setup.layout.tensor):
         raise UserError(problem)
@@ -42,6 +40,16 @@ def choose_setup(config: RunConfig, machine: Machine, total_tokens: int) -> Setu
     if not on_gpu:
         _require_host_memory(config, machine, setup)
     return setup
+
+
+def _compiles(config: RunConfig, machine: Machine, total_tokens: int) -> bool:
+    if config.train.compile != "auto":
+        is_possible = machine.has_compiler or not config.train.compile
+        require(is_possible, "train.compile needs a C++ compiler, and none is on PATH")
+        return config.train.compile
+
+    flops = total_tokens * config.model.flops_per_token(config.data.seq_len)
+    return machine.has_compiler and (machine.device_type == "cuda" or flops > _WORTH_COMPILING_FLOPS)
 
 
 def _require_host_memory(config: RunConfig, machine: Machine, setup: Setup) -> None:
@@ -86,6 +94,7 @@ def check_packing(config: RunConfig, machine: Machine) -> None:
 
 
 def flex_problem(config: RunConfig, context: int, compiled: bool, packed: bool = False) -> str | None:
+    """Return a message if the run needs the flex kernel on a GPU, and that cannot do what the config asks."""
     model = config.model
     slides = any(map(model.slides, range(model.n_layers))) and (model.sliding_window or 0) < config.data.seq_len
     uses_flex = config.data.document_masking or packed or slides or context > 1
@@ -141,7 +150,7 @@ def peak_bytes(config: RunConfig, setup: Setup) -> int:
 
 def with_largest_micro_batch(config: RunConfig, setup: Setup, memory_bytes: float) -> Setup:
     """Return `setup` with the micro-batches that the config asks for or, under `auto`, that the memory allows."""
-    batch_size, ranks, asked = config.train.global_batch_size, setup.layout.data, config.train.micro_batch_size
+    batch_size = config.train.global_batch_size
 
     def up_to(at_most: int) -> Setup:
         count, size = micro_batches_on(setup.layout, batch_size, at_most)
@@ -150,12 +159,16 @@ def with_largest_micro_batch(config: RunConfig, setup: Setup, memory_bytes: floa
     def is_too_large(at_most: int) -> bool:
         return peak_bytes(config, up_to(at_most)) > USABLE_FRACTION * memory_bytes
 
-    share = -(-batch_size // ranks)
+    if config.train.micro_batch_size != "auto":
+        return up_to(config.train.micro_batch_size)
+
+    largest = -(-batch_size // setup.layout.data)
     if setup.layout.pipeline > 1:  # Its bubble is about stages / micro-batches of a step.
-        share = max(1, share // (_MICRO_BATCHES_A_STAGE * setup.layout.pipeline))
-    if asked != "auto" or not is_too_large(share):
-        return up_to(share if asked == "auto" else asked)
-    return up_to(max(1, bisect_left(range(1, share), True, key=is_too_large)))
+        largest = max(1, largest // (_MICRO_BATCHES_A_STAGE * setup.layout.pipeline))
+    if not is_too_large(largest):
+        return up_to(largest)
+    largest_that_fits = bisect_left(range(1, largest), True, key=is_too_large)
+    return up_to(max(1, largest_that_fits))
 
 
 def _fit_to_memory(config: RunConfig, machine: Machine, compiled: bool, counts: ParameterCounts) -> Setup:
@@ -163,16 +176,21 @@ def _fit_to_memory(config: RunConfig, machine: Machine, compiled: bool, counts: 
 
     By the estimate and not by trial: a rank that runs out of memory inside a collective hangs the rest.
     """
-    bf16, recompute = uses_bf16(config.train.precision, machine.native_bf16), config.train.activation_checkpointing
+    bf16 = uses_bf16(config.train.precision, machine.native_bf16)
+    asked = config.train.activation_checkpointing
+    usable = USABLE_FRACTION * machine.memory_bytes
+
     for layout in allowed_layouts(config, machine.ranks, machine.node_size):
         reshard = config.parallel.reshard and layout.pipeline == 1  # Or it would gather all for each micro-batch.
-        for recomputes in [False, True] if recompute == "auto" else [recompute]:
-            setup = Setup(machine.device_type, bf16, compiled, recomputes, reshard, layout, counts)
+        for recompute in [False, True] if asked == "auto" else [asked]:
+            setup = Setup(machine.device_type, bf16, compiled, recompute, reshard, layout, counts)
             setup = with_largest_micro_batch(config, setup, machine.memory_bytes)
+
             # Fewer blocks than all, if the same micro-batch then fits: a smaller one would cost more traffic.
-            for share in RECOMPUTED_SHARES if recompute == "auto" and recomputes else [recomputes]:
-                if peak_bytes(config, replace(setup, recompute=share)) <= USABLE_FRACTION * machine.memory_bytes:
-                    return replace(setup, recompute=share)
+            shares = RECOMPUTED_SHARES if asked == "auto" and recompute else [recompute]
+            for candidate in (replace(setup, recompute=share) for share in shares):
+                if peak_bytes(config, candidate) <= usable:
+                    return candidate
     return setup
 
 
@@ -198,7 +216,8 @@ def _memory_advice(config: RunConfig, machine: Machine, setup: Setup) -> str:
         ("train", {"precision": "auto"}),
         ("parallel", {"strategy": "hsdp", "shard_size": "auto"}),
     ]
-    overrides, usable = [], USABLE_FRACTION * machine.memory_bytes
+    usable = USABLE_FRACTION * machine.memory_bytes
+    overrides = []
     for section, values in changes:
         changed = replace(config, **{section: replace(getattr(config, section), **values)})
         if needed(changed) < needed(config) or "strategy" in values:
@@ -206,6 +225,7 @@ def _memory_advice(config: RunConfig, machine: Machine, setup: Setup) -> str:
             overrides += [f"{section}.{key}={str(value).lower()}" for key, value in values.items()]
             if needed(config) <= usable:
                 return f"it fits with {' '.join(overrides)}"
+
     for ranks in (machine.ranks << doublings for doublings in range(1, 13)):
         if ranks <= config.train.global_batch_size and needed(config, ranks) <= usable:
             return f"it fits on {ranks} devices with {' '.join(overrides)}"

@@ -5,47 +5,38 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-
-from torch import Tensor
+from functools import partial
 
 from olmo_train.base.console import say, warn
 from olmo_train.base.errors import require
-from olmo_train.checkpoint.lease import Lease, LeaseLostError, holding_lease
+from olmo_train.checkpoint.lease import Lease, holding_lease
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.retention import cancel_unfinished_writes
 from olmo_train.checkpoint.run_folder import probe_folder
 from olmo_train.config import RunConfig
-from olmo_train.data.inputs import find_tokenizer, masking_eos_id, open_stream
+from olmo_train.data.inputs import masking_eos_id
 from olmo_train.data.loader import Batch, Loader
 from olmo_train.evaluation.evaluators import evaluate, open_evaluators
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.job import hardware, signals, watchdog
 from olmo_train.job.agreement import agree_on_config
-from olmo_train.job.failure import is_a_hardware_fault
-from olmo_train.job.world import Hosts, join_world
+from olmo_train.job.world import Hosts
 from olmo_train.metrics.history import Row
 from olmo_train.metrics.monitor import Monitor, UnloggedRow, as_numbers
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.metrics.sinks import check_tensorboard
-from olmo_train.optim.groups import group_of
-from olmo_train.optim.torch_optimizer import build_optimizer
-from olmo_train.parallel.build import build_model
-from olmo_train.parallel.mesh import mesh_for
 from olmo_train.plan.batches import rank_share
-from olmo_train.plan.setup import check_packing, choose_setup, memory_problem
-from olmo_train.plan.skips import after_rollback, with_skips
+from olmo_train.plan.skips import with_skips
 from olmo_train.plan.steps import Plan
 from olmo_train.train.agenda import BY_SIGNAL, STOP_FILE, Agenda
 from olmo_train.train.callbacks import Callbacks
 from olmo_train.train.checkpointing import Checkpointing
 from olmo_train.train.peers import Peers, agreed_batches
+from olmo_train.train.recovery import load_before_bad_steps, saving_on_error
 from olmo_train.train.start.announce import announce
-from olmo_train.train.start.attention_check import check_attention
-from olmo_train.train.start.compile_cache import CompileCache
+from olmo_train.train.start.assembly import assemble
 from olmo_train.train.start.finder import Start, StartFinder
 from olmo_train.train.start.free_folder import check_folder_is_free
-from olmo_train.train.start.plugin_check import check_plugins
 from olmo_train.train.step.guard import Guard
 from olmo_train.train.step.update import TrainStep
 from olmo_train.train.undo import Undo
@@ -65,7 +56,6 @@ class Trainer:
     def __init__(self, config: RunConfig, *, started_at: float | None = None) -> None:
         """`started_at` is the `time.time()` from which start-up and the time limit count."""
         self._started_at: float | None = started_at or time.time()
-        # Config
         self.config = config
         job = watchdog.supervise(config.parallel.timeout, config.save_folder)
         config.load_plugins()
@@ -73,70 +63,35 @@ class Trainer:
         check_tensorboard(config)
         self.callbacks = Callbacks(config)
 
-        # Job
-        watchdog.progress("connecting")
-        hardware.tune(config.train.deterministic, config.train.device)
-        self.world = world = join_world(config.train.device, config.parallel.timeout)
-        machine = hardware.survey(world)
-        watchdog.progress("starting")
-        self._peers = Peers(Hosts())  # Outside `fit()`, an error stays on its own rank.
+        # What the run computes with
+        built = assemble(config)
+        self.world = built.world
+        self.stream = built.stream
+        self.setup = built.setup
+        self.model = built.split.model
+        self.optimizer = built.optimizer
+        self._compile_cache = built.compile_cache
 
-        # Data
-        self.stream = stream = world.hosts.on_first(lambda: open_stream(config))
-        tokenizer = world.hosts.on_first(lambda: find_tokenizer(config, stream.files))
+        # Where it starts: a checkpoint of its own, `load_path`, or the seed
+        hosts = self.world.hosts
+        self._starts = StartFinder(config, self.stream, built.tokenizer, hosts, self.model, self.optimizer)
+        start = self._starts.start()
+
+        # The step, and what happens between steps
+        eos_id = masking_eos_id(config, start.tokenizer)
+        guard = Guard(config, self.stream.mix_changes, self.world.device)
+        self._step = TrainStep(config, self.setup, built.split, self.optimizer, guard, eos_id, self._before_update)
+        self._scorer = Scorer(built.split, self.setup.micro_batch_size, eos_id)
+        from_head = start.began_in_version < 3  # Its `max_samples` meant the first ones.
+        self._evaluators = hosts.on_first(lambda: open_evaluators(config, start.tokenizer, from_head))
+        self._monitor = Monitor(config, self.world, built.split.trained_names, self._started_at)
+        self._checkpoints = Checkpointing(self._step, self.stream, self._monitor, self.callbacks)
+        self._undo = Undo(built.split, self.callbacks, config.uses_plugins)
+
+        # The state of the loop
+        self._peers = Peers(Hosts())  # Outside `fit()`, an error stays on its own rank.
         self._loader: Loader | None = None
         self._batches: Iterator[Batch] | None = None
-
-        # Plan
-        plan = Plan(config, stream.epoch_size)
-        if packed := stream.reader.has_chats:
-            check_packing(config, machine)
-        self.setup = setup = choose_setup(config, machine, plan.tokens_after(plan.steps))
-        if problem := memory_problem(config, machine, setup):
-            warn(problem)  # The estimate errs on the high side, so the run may still fit.
-        mesh = mesh_for(setup.layout, world, config.parallel.timeout)
-
-        # Model
-        keeps_kernels = setup.compiled and config.train.compile_cache
-        self._compile_cache = CompileCache(config, setup, mesh) if keeps_kernels else None
-        world.hosts.on_each(lambda: check_attention(config, setup.dtype, world.device, packed))
-        extras = world.hosts.on_each(lambda: check_plugins(config, setup.dtype, world.device, packed))[0]
-        split = build_model(
-            config.model,
-            config.seed,
-            mesh,
-            dtype=setup.dtype,
-            compiled=setup.compiled,
-            recomputes=setup.recomputes,
-            reshard=setup.reshard,
-            float8=config.train.float8,
-            is_frozen=lambda name: group_of(config.optim, name).frozen,
-            extras=extras,
-        )
-        self.model = model = split.model
-        parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.optimizer = build_optimizer(config.optim, parameters, model.specs, setup.dtype, config.extra)
-
-        # State
-        self._starts = StartFinder(config, stream, tokenizer, world.hosts, model, self.optimizer)
-        start = self._starts.start()
-        eos_id = masking_eos_id(config, start.tokenizer)
-        guard = Guard(config, stream.mix_changes, world.device)
-        self._step = TrainStep(
-            config,
-            setup,
-            split,
-            self.optimizer,
-            guard,
-            eos_id,
-            self._before_update,
-        )
-        self._scorer = Scorer(split, setup.micro_batch_size, eos_id)
-        from_head = start.began_in_version < 3  # Its `max_samples` meant the first ones.
-        self._evaluators = world.hosts.on_first(lambda: open_evaluators(config, start.tokenizer, from_head))
-        self._monitor = Monitor(config, world, split.trained_names, self._started_at)
-        self._checkpoints = Checkpointing(self._step, stream, self._monitor, self.callbacks)
-        self._undo = Undo(split, self.callbacks, config.uses_plugins)
         self._unread: deque[Outcome] = deque()  # the steps that are queued on the device
         self._unlogged: UnloggedRow | None = None
         self._has_failed = False
@@ -149,13 +104,15 @@ class Trainer:
         started_at = self._started_at or time.time()
         self._started_at = None  # A second call has its own clock.
         watchdog.supervise(self.config.parallel.timeout, self.config.save_folder)
+
         self.model.train()  # The caller may have used the model.
         self._step.split.free_whole_weights()
         self._catch_up()
         if not self._has_work():
             return {}
+
         with self._running(started_at) as agenda:
-            with self._saving_on_error(agenda):
+            with saving_on_error(self._undo, self._peers, partial(self._save_after_error, agenda)):
                 self._begin(agenda)
                 self._train(agenda)
             watchdog.progress("saving")
@@ -175,6 +132,7 @@ class Trainer:
         self._monitor.restart_clock(self.progress.tokens)
 
     def _train(self, agenda: Agenda) -> None:
+        """Take steps until the agenda ends, pausing to evaluate, save or roll back."""
         guard = self._step.guard
         checkpoints = self._checkpoints
 
@@ -212,7 +170,10 @@ class Trainer:
         step = self.progress.step + 1
         watchdog.progress("training" if self._step.has_run else "warming up", step)
         compiles = self.setup.compiled and not self._step.has_run
-        ledger.switch("compile" if compiles else "redo" if step <= ledger.furthest_step else "steps")
+        if compiles:
+            ledger.switch("compile")
+        else:
+            ledger.switch("redo" if step <= ledger.furthest_step else "steps")
         with ledger.spending_on("data"):
             batch = next(self._batches or self._open_loader())
 
@@ -234,6 +195,8 @@ class Trainer:
         with self._monitor.ledger.spending_on("eval"), watchdog.doing("evaluating"):
             return evaluate(self._evaluators, self._scorer)
 
+    # Callbacks
+
     def _before_update(self) -> None:
         self._undo.is_mid_pass = False
         self._call_back("before_update")
@@ -244,6 +207,8 @@ class Trainer:
         if self.callbacks.implement(method):
             self.callbacks.call(method, self)
             self._peers.check()
+
+    # Logging and evaluating
 
     def _record(self, agenda: Agenda, is_pause: bool = False) -> None:
         """Read the oldest queued step's numbers, and make its row if it has one. Requests wait for the next pause."""
@@ -304,6 +269,8 @@ class Trainer:
         self._peers.check()
         return scores
 
+    # Saving and rolling back
+
     def _save_if_due(self, agenda: Agenda) -> None:
         if agenda.saves(self.progress.step) and self._checkpoints.saved_step != self.progress.step:
             self._save(agenda)
@@ -313,30 +280,9 @@ class Trainer:
             self._checkpoints.save(self.progress, self.plan, self._unlogged)
         agenda.note_save()
 
-    @contextmanager
-    def _saving_on_error(self, agenda: Agenda) -> Iterator[None]:
-        """Save before an error ends the job, if every rank still holds the whole state of one step."""
-        self._undo.whole_at = None
-        try:
-            yield
-        except LeaseLostError:
-            raise
-        except Exception as error:
-            if is_a_hardware_fault(error):  # No state can be trusted, and no peer is sure to answer.
-                raise
-            watchdog.note_error(error)
-            watchdog.progress("saving")
-            whole_at = self._undo.whole_at
-            if self._peers.share(error, whole_at.step if whole_at else None) and whole_at:
-                self.progress = whole_at
-                try:
-                    self._save_after_error(agenda)
-                except Exception as second_error:
-                    warn(f"could not save step {whole_at.step} after the error: {second_error}")
-            raise
-
-    def _save_after_error(self, agenda: Agenda) -> None:
+    def _save_after_error(self, agenda: Agenda, whole_at: Progress) -> None:
         checkpoints = self._checkpoints
+        self.progress = whole_at
         if self._unread:
             self._record(agenda)
             self._log(agenda)
@@ -356,30 +302,12 @@ class Trainer:
         self.world.hosts.on_first(checkpoints.lease.check)
         self._monitor.alert("Bad steps", f"{guard.bad_streak} in a row up to step {tripped_at.step}: rolling back")
 
-        guard.require_rollback_left(tripped_at)
-        to_step = checkpoints.reachable_return_step(tripped_at)
-        tripped_at = guard.rollback(tripped_at, to_step)
-        record = tripped_at.rollbacks[-1]
-        # If that step's save failed, an earlier one and a replay lead to the same weights.
-        start = self._starts.resume(up_to=to_step)
-        if start is None:
-            require(checkpoints.from_seed, f"cannot roll back: no checkpoint is left from step {to_step} or before")
-            self._starts.reset_state()
-            start = Start(tokenizer=checkpoints.start.tokenizer, began_in_version=checkpoints.start.began_in_version)
-        warn(
-            f"rollback {len(tripped_at.rollbacks)}: steps {record.first_bad_step} to {record.last_bad_step} were bad, "
-            f"so the run returns to step {to_step} and goes on past their batches"
-        )
-        if to_step == tripped_at.origin and to_step % (self.config.checkpoint.every or 1):
-            warn("that is where load_path began this run; one that had begun earlier would have gone back further")
-
-        checkpoints.roll_back_to(start)
-        guard_state = replace(start.guard, skipped_steps=guard.skipped_steps, bad_streak=0, spike_streak=0)
-        progress = after_rollback(self.config, self.stream.epoch_size, start.progress, tripped_at)
-        self._go_to(replace(start, guard=guard_state, progress=progress, data_history=self.stream.history))
+        self._go_to(load_before_bad_steps(self.config, self.stream, guard, checkpoints, self._starts))
         self._monitor.rewind(self._logged_step())
-        if progress.step == progress.origin:  # Back at the very beginning, so the callbacks begin again too.
+        if self.progress.step == self.progress.origin:  # Back at the very beginning, so the callbacks begin again too.
             self._call_back("on_start")
+
+    # Where the run stands
 
     def _logged_step(self) -> int:
         """Return the step up to which the rows in the history are complete."""
@@ -430,6 +358,8 @@ class Trainer:
             self._loader.close()
         self._loader = None
         self._batches = None
+
+    # The start and the end of a job
 
     def _has_work(self) -> bool:
         run = self._monitor.run

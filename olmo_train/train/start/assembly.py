@@ -1,0 +1,91 @@
+"""Builds what a run computes with, from its config: the job, the data, the set-up, the model and the optimizer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from olmo_train.base.console import warn
+from olmo_train.config import RunConfig
+from olmo_train.data.inputs import find_tokenizer, open_stream
+from olmo_train.data.stream import Stream
+from olmo_train.data.tokenizer import Tokenizer
+from olmo_train.job import hardware, watchdog
+from olmo_train.job.cards import Machine
+from olmo_train.job.world import World, join_world
+from olmo_train.optim.groups import group_of
+from olmo_train.optim.optimizer import Optimizer
+from olmo_train.optim.torch_optimizer import build_optimizer
+from olmo_train.parallel.build import SplitModel, build_model
+from olmo_train.parallel.mesh import Mesh, mesh_for
+from olmo_train.plan.estimate import Setup
+from olmo_train.plan.setup import check_packing, choose_setup, memory_problem
+from olmo_train.plan.steps import Plan
+from olmo_train.train.start.attention_check import check_attention
+from olmo_train.train.start.compile_cache import CompileCache
+from olmo_train.train.start.plugin_check import check_plugins
+
+
+@dataclass
+class Assembly:
+    """The model has its initial weights, and nothing has been read from the run folder."""
+
+    world: World
+    stream: Stream
+    tokenizer: Tokenizer | None  # the data's
+    setup: Setup
+    compile_cache: CompileCache | None
+    split: SplitModel
+    optimizer: Optimizer
+
+
+def assemble(config: RunConfig) -> Assembly:
+    """Join the job, and build this rank's part of the run. Every rank must call it."""
+    watchdog.progress("connecting")
+    hardware.tune(config.train.deterministic, config.train.device)
+    world = join_world(config.train.device, config.parallel.timeout)
+    machine = hardware.survey(world)
+    watchdog.progress("starting")
+
+    stream = world.hosts.on_first(lambda: open_stream(config))
+    tokenizer = world.hosts.on_first(lambda: find_tokenizer(config, stream.files))
+
+    setup = _fit_to_machine(config, machine, stream)
+    mesh = mesh_for(setup.layout, world, config.parallel.timeout)
+    keeps_kernels = setup.compiled and config.train.compile_cache
+    compile_cache = CompileCache(config, setup, mesh) if keeps_kernels else None
+
+    split = _checked_model(config, setup, mesh, packed=stream.reader.has_chats)
+    parameters: dict[str, Tensor] = dict(split.model.named_parameters())
+    optimizer = build_optimizer(config.optim, parameters, split.model.specs, setup.dtype, config.extra)
+    return Assembly(world, stream, tokenizer, setup, compile_cache, split, optimizer)
+
+
+def _fit_to_machine(config: RunConfig, machine: Machine, stream: Stream) -> Setup:
+    plan = Plan(config, stream.epoch_size)
+    if stream.reader.has_chats:
+        check_packing(config, machine)
+    setup = choose_setup(config, machine, plan.tokens_after(plan.steps))
+    if problem := memory_problem(config, machine, setup):
+        warn(problem)  # The estimate errs on the high side, so the run may still fit.
+    return setup
+
+
+def _checked_model(config: RunConfig, setup: Setup, mesh: Mesh, packed: bool) -> SplitModel:
+    """Build the model, once the attention kernels and the plug-ins have passed their trials on every rank."""
+    hosts = mesh.world.hosts
+    device = mesh.world.device
+    hosts.on_each(lambda: check_attention(config, setup.dtype, device, packed))
+    extras = hosts.on_each(lambda: check_plugins(config, setup.dtype, device, packed))[0]
+
+    return build_model(
+        config.model,
+        config.seed,
+        mesh,
+        dtype=setup.dtype,
+        compiled=setup.compiled,
+        recomputes=setup.recomputes,
+        reshard=setup.reshard,
+        float8=config.train.float8,
+        is_frozen=lambda name: group_of(config.optim, name).frozen,
+        extras=extras,
+    )
