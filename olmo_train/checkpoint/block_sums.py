@@ -16,8 +16,13 @@ def block_sums(data: bytes | bytearray | memoryview, sha256: str) -> bytes:
     another file do not pass. It is one NumPy call, where a CRC for each block would fight training for the GIL.
     """
     weights = np.frombuffer(hashlib.shake_128(sha256.encode()).digest(2 * BLOCK_BYTES), "<u8")
-    whole = len(data) - len(data) % BLOCK_BYTES
-    tail = bytes(data[whole:]) + bytes(-len(data) % BLOCK_BYTES)
-    blocks = (np.frombuffer(part, "<u4").reshape(-1, BLOCK_BYTES // 4) for part in (memoryview(data)[:whole], tail))
-    sums = np.concatenate([np.einsum("ij,j->i", words, weights) for words in blocks])
-    return (sums >> np.uint64(32)).astype("<u4").tobytes()
+
+    n_whole = len(data) - len(data) % BLOCK_BYTES
+    whole_blocks = memoryview(data)[:n_whole]
+    padded_tail = bytes(data[n_whole:]) + bytes(-len(data) % BLOCK_BYTES)
+
+    sums = []
+    for part in (whole_blocks, padded_tail):
+        words = np.frombuffer(part, "<u4").reshape(-1, BLOCK_BYTES // 4)
+        sums.append(np.einsum("ij,j->i", words, weights))
+    return (np.concatenate(sums) >> np.uint64(32)).astype("<u4").tobytes()

@@ -52,8 +52,12 @@ class Lease:
     def check(self) -> None:
         """Raises LeaseLostError unless this job still holds the lease. It costs one read."""
         began = time.monotonic()
+        is_held = self.is_held()
         # A late answer may be from before a freeze, such as SIGSTOP's, in which the lease was taken.
-        if not self.is_held() or (time.monotonic() - began > _FRESH_SECONDS and not self.is_held()):
+        if is_held and time.monotonic() - began > _FRESH_SECONDS:
+            is_held = self.is_held()
+
+        if not is_held:
             holder = _newest_holder(self.run)
             cause = f"a newer job ({holder}) has taken over" if holder else "another job has taken over, or deleted,"
             raise LeaseLostError(f"{cause} {self.run}: this job has lost the lease, and stops without saving")
@@ -101,8 +105,9 @@ def has_holder(run: Location) -> bool:
 
 def _newest_holder(run: Location) -> str | None:
     with suppress(StorageError):
-        for number in _numbers(run)[-1:]:
-            return (run / LEASE_FOLDER / str(number)).read(0, 200).decode(errors="replace").partition("\n")[0]
+        if numbers := _numbers(run):
+            content = (run / LEASE_FOLDER / str(numbers[-1])).read(0, 200)
+            return content.decode(errors="replace").partition("\n")[0]
     return None
 
 
@@ -112,9 +117,14 @@ def take_lease(run: Location) -> Lease:
         say(f"Taking over {run} from {holder}, which stops if it still runs")
     description = f"process {os.getpid()} on {socket.gethostname()}, started {datetime.now(UTC):%F %T} UTC"
     content = f"{description}\n{uuid.uuid4().hex}\n".encode()
+
     while True:  # Repeats only when another job takes the lease at the same moment.
         lease = Lease(run, max(_numbers(run), default=0) + 1, content)
-        if lease.file.write_new(content) and max(numbers := _numbers(run), default=lease.number) == lease.number:
+        if not lease.file.write_new(content):
+            continue
+
+        numbers = _numbers(run)
+        if max(numbers, default=lease.number) == lease.number:
             (run / LEASE_FOLDER).delete([str(number) for number in numbers[:-1]])
             return lease
 
@@ -125,17 +135,18 @@ def _eviction_note() -> Path | None:
     return error_file.parents[2] / "lease-lost" if error_file.parent.parent.name.startswith("attempt_") else None
 
 
-def _stay_evicted() -> None:
+def _refuse_restart_after_eviction() -> None:
     """Fails a restart of a job that lost the lease, or two jobs would take the folder from each other in turn."""
     note = _eviction_note()
-    if note and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and note.exists():
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if note and is_restart and note.exists():
         raise LeaseLostError("this job has lost the lease to a newer one, and torchrun's restart does not take it back")
 
 
 @contextmanager
 def holding_lease(run: Location, hosts: "Hosts") -> Iterator[Lease]:
     """Yields the lease on every rank, and releases it at the end."""
-    hosts.on_each(_stay_evicted)
+    hosts.on_each(_refuse_restart_after_eviction)
     lease = hosts.on_first(lambda: take_lease(run))
     try:
         is_seen = hosts.on_each(lease.is_held)

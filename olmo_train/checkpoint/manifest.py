@@ -64,6 +64,9 @@ class Multiples:
     of: int
     up_to: int
 
+    def __contains__(self, step: int) -> bool:
+        return step <= self.up_to and step % self.of == 0
+
 
 @dataclass(frozen=True)
 class Permanent:
@@ -73,12 +76,14 @@ class Permanent:
     steps: list[int] = field(default_factory=list)
 
     def __contains__(self, step: int) -> bool:
-        return step in self.steps or any(step <= m.up_to and step % m.of == 0 for m in self.multiples)
+        return step in self.steps or any(step in multiples for multiples in self.multiples)
 
     def with_multiples(self, of: int | None, up_to: int) -> "Permanent":
-        if not of or any(m.of == of and m.up_to >= up_to for m in self.multiples):
+        is_covered = any(known.of == of and known.up_to >= up_to for known in self.multiples)
+        if not of or is_covered:
             return self
-        return replace(self, multiples=[*(m for m in self.multiples if m.of != of), Multiples(of, up_to)])
+        others = [known for known in self.multiples if known.of != of]
+        return replace(self, multiples=[*others, Multiples(of, up_to)])
 
     def with_step(self, step: int) -> "Permanent":
         return replace(self, steps=sorted({*self.steps, step}))
@@ -86,7 +91,9 @@ class Permanent:
     def with_steps_of(self, config: CheckpointConfig, decay_step: int | None, up_to: int) -> "Permanent":
         """Returns these steps, and those up to `up_to` that a config and its schedule make permanent."""
         permanent = self.with_multiples(config.permanent_every, up_to)
-        return permanent.with_step(decay_step) if decay_step is not None and decay_step <= up_to else permanent
+        if decay_step is not None and decay_step <= up_to:
+            return permanent.with_step(decay_step)
+        return permanent
 
 
 @dataclass
@@ -167,6 +174,7 @@ def read_manifest(folder: Location) -> Manifest:
         raise DamagedError(f"{file} is missing") from None
     except ValueError:
         raise DamagedError(f"{file} is damaged: it is not JSON") from None
+
     if not isinstance(body, dict) or body.get("format") != FORMAT or not isinstance(body.get("version"), int):
         raise DamagedError(f"{file} is damaged, or is not an olmo_train manifest")
     require(
@@ -176,6 +184,7 @@ def read_manifest(folder: Location) -> Manifest:
     )
     if body.pop("checksum", None) != _checksum(body):
         raise DamagedError(f"{file} is damaged: its checksum does not match")
+
     fields = {key: value for key, value in body.items() if key not in ("format", "version")}
     if "eras" not in fields["data"]:
         fields["data"] = asdict(history_from_fingerprint(fields["data"]))
@@ -198,7 +207,7 @@ def step_of_folder(name: str) -> int | None:
 
 
 def step_folders(run: Location) -> list[int]:
-    """The steps that have a folder, complete or not, newest first."""
+    """Returns the steps that have a folder, complete or not, newest first."""
     steps = (step_of_folder(name) for name, is_folder in run.children().items() if is_folder)
     return sorted((step for step in steps if step is not None), reverse=True)
 
@@ -209,7 +218,8 @@ def has_manifest(run: Location, step: int) -> bool:
 
 def each_saved_step(run: Location, up_to: int | None = None) -> Iterator[int]:
     """Yields the steps that have a manifest, newest first, and asks the store about each only when it is reached."""
-    return (step for step in step_folders(run) if (up_to is None or step <= up_to) and has_manifest(run, step))
+    steps = [step for step in step_folders(run) if up_to is None or step <= up_to]
+    return (step for step in steps if has_manifest(run, step))
 
 
 def saved_steps(run: Location) -> list[int]:
@@ -226,5 +236,7 @@ def newest_manifest(run: Location) -> Manifest | None:
 
 
 def candidates(path: Location) -> list[Location]:
-    """A step folder itself, or the checkpoints of a run folder, newest first."""
-    return [path] if (path / MANIFEST).exists() else [step_folder(path, step) for step in saved_steps(path)]
+    """Returns a step folder itself, or the checkpoints of a run folder, newest first."""
+    if (path / MANIFEST).exists():
+        return [path]
+    return [step_folder(path, step) for step in saved_steps(path)]

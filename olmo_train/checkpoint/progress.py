@@ -47,7 +47,8 @@ class Progress:
     @property
     def next_position(self) -> int:
         """`position`, or further on if a rollback has just returned to this step."""
-        return max([self.position, *(r.position for r in self.rollbacks if r.to_step <= self.step)])
+        reached = [rollback.position for rollback in self.rollbacks if rollback.to_step <= self.step]
+        return max([self.position, *reached])
 
     @property
     def furthest_position(self) -> int:
@@ -56,17 +57,22 @@ class Progress:
 
     def samples_from(self, position: int, offset: int, count: int) -> Sequence[int]:
         """Returns `count` global sample indices, the first `offset` past `position`. Skipped ones do not count."""
-        first, last = (self._past_skips(position, n) for n in (offset, offset + count - 1))
+        first = self._past_skips(position, offset)
+        last = self._past_skips(position, offset + count - 1)
         if last - first < count:
             return range(first, last + 1)
-        inside = [range(skip.start, skip.stop) for skip in self.skips if first < skip.start < last]
-        return [index for index in range(first, last + 1) if not any(index in skip for skip in inside)]
+
+        skipped = [range(skip.start, skip.stop) for skip in self.skips if first < skip.start < last]
+        return [index for index in range(first, last + 1) if not any(index in skip for skip in skipped)]
 
     def _past_skips(self, position: int, offset: int) -> int:
+        """Returns the index that lies `offset` unskipped samples after `position`."""
         index = position + offset
         for skip in self.skips:
-            if (start := max(skip.start, position)) <= index and start < skip.stop:
-                index, position = index + skip.stop - start, skip.stop
+            start = max(skip.start, position)
+            if start <= index and start < skip.stop:
+                index += skip.stop - start
+                position = skip.stop
         return index
 
     def next_samples(self, batch_size: int) -> Sequence[int]:
@@ -74,10 +80,17 @@ class Progress:
 
     def after_step(self, batch_size: int, seq_len: int) -> "Progress":
         stretches = self.stretches
-        if not stretches or stretches[-1].batch_size != batch_size or self.next_position != self.position:
+        has_same_size = bool(stretches) and stretches[-1].batch_size == batch_size
+        if not has_same_size or self.next_position != self.position:
             stretches = [*stretches, Stretch(self.step, self.next_position, batch_size)]
-        tokens, position = self.tokens + batch_size * seq_len, self.next_samples(batch_size)[-1] + 1
-        return replace(self, step=self.step + 1, tokens=tokens, position=position, stretches=stretches)
+
+        return replace(
+            self,
+            step=self.step + 1,
+            tokens=self.tokens + batch_size * seq_len,
+            position=self.next_samples(batch_size)[-1] + 1,
+            stretches=stretches,
+        )
 
 
 @dataclass
@@ -101,5 +114,8 @@ class Change:
     def __str__(self) -> str:
         if self.key == "data":  # The files themselves, where `new` says how they differ.
             return on_one_line(f"the data has changed: {self.new}")
-        old, new = (value if isinstance(value, str) else json.dumps(value) for value in (self.old, self.new))
-        return on_one_line(f"{self.key} was {old} and is now {new}")
+        return on_one_line(f"{self.key} was {_as_text(self.old)} and is now {_as_text(self.new)}")
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -43,29 +43,63 @@ class _Rows(NamedTuple):
     destination: Tensor
 
 
+class _Wanted(NamedTuple):
+    """A stored piece of the tensor `name`, of which `target` needs some."""
+
+    name: str
+    stored: StoredPiece
+    target: Piece
+
+
+class _Read(NamedTuple):
+    """One request to the store."""
+
+    file: str
+    rows: list[_Rows]
+
+
 @cache
 def _version_1_pieces(shape: tuple[int, ...], shards: int, replicas: int) -> list[StoredPiece]:
     """Version 1 lists no pieces: shards split the rows, and replicas split each shard's again."""
-    held = [split_range(range(shape[0]), shards, shard) for shard in range(shards)]
-    written = (split_range(rows, replicas, replica) for replica in range(replicas) for rows in held)
-    return [StoredPiece(rank, [r.start] + [0] * len(shape[1:]), [len(r), *shape[1:]]) for rank, r in enumerate(written)]
+    shard_rows = [split_range(range(shape[0]), shards, shard) for shard in range(shards)]
+    other_offsets = [0] * len(shape[1:])
+
+    pieces: list[StoredPiece] = []
+    for replica in range(replicas):
+        for held in shard_rows:
+            rows = split_range(held, replicas, replica)
+            pieces.append(StoredPiece(len(pieces), [rows.start, *other_offsets], [len(rows), *shape[1:]]))
+    return pieces
 
 
 def _overlap(stored: StoredPiece, target: Piece) -> list[range]:
+    """Return the indices that both pieces hold, for each dimension of the whole tensor."""
     boxes = zip(stored.offsets, stored.shape, target.slices, strict=True)
     return [range(max(start, wanted.start), min(start + size, wanted.stop)) for start, size, wanted in boxes]
 
 
 def _within(extents: list[range], offsets: Iterable[int]) -> tuple[slice, ...]:
-    return tuple(slice(e.start - offset, e.stop - offset) for e, offset in zip(extents, offsets, strict=True))
+    """Return indices of the whole tensor as slices of a piece that begins at `offsets`."""
+    pairs = zip(extents, offsets, strict=True)
+    return tuple(slice(extent.start - offset, extent.stop - offset) for extent, offset in pairs)
+
+
+def _blocks_for(n_bytes: int, block_bytes: int) -> int:
+    """Return how many blocks the first `n_bytes` of a file touch."""
+    return -(-n_bytes // block_bytes)
 
 
 class Checkpoint(Weights):
     def __init__(self, folder: Location, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self.name, self.model, self.seed = str(folder), manifest.model, manifest.seed
-        self.optimizer, self.optimizer_updates = manifest.optimizer, manifest.optimizer_updates
+        self.folder = folder
+        self.manifest = manifest
+        self.name = str(folder)
+        self.model = manifest.model
+        self.seed = manifest.seed
+        self.optimizer = manifest.optimizer
+        self.optimizer_updates = manifest.optimizer_updates
         self.optimizer_description = manifest.optimizer_description
+
         self._header = cache(self._read_header)
         # It holds a file's header, and often its first tensors too.
         self._first_block = lru_cache(2 * _THREADS)(lambda name: self._read_blocks(name, 0, 1))
@@ -96,23 +130,35 @@ class Checkpoint(Weights):
         return data
 
     def _read_blocks(self, name: str, first: int, stop: int) -> bytes:
-        record, size, sums = self.manifest.files[name], self._block_bytes(name), name + block_sums.SUFFIX
+        """Return the blocks from `first` up to `stop`, after checking them."""
+        record = self.manifest.files[name]
+        size = self._block_bytes(name)
         data = self._read_unchecked(name, first * size, stop * size)
-        if sums in self.manifest.files:
-            stored = self._read_unchecked(sums, first * block_sums.SUM_BYTES, stop * block_sums.SUM_BYTES)
+
+        sums_file = name + block_sums.SUFFIX
+        if sums_file in self.manifest.files:
+            stored = self._read_unchecked(sums_file, first * block_sums.SUM_BYTES, stop * block_sums.SUM_BYTES)
             if block_sums.block_sums(data, record.sha256) != stored:
-                raise self._damaged(name, f"its checksum does not match {sums}")
-        elif [zlib.crc32(data[at : at + size]) for at in range(0, len(data), size)] != record.crc32[first:stop]:
-            raise self._damaged(name, "its checksum does not match")
+                raise self._damaged(name, f"its checksum does not match {sums_file}")
+        else:
+            crcs = [zlib.crc32(data[start : start + size]) for start in range(0, len(data), size)]
+            if crcs != record.crc32[first:stop]:
+                raise self._damaged(name, "its checksum does not match")
         return data
 
     def _read(self, name: str, start: int, stop: int) -> bytearray:
+        """Return a range of a file's bytes, which is cut out of whole, checked blocks."""
         size = self._block_bytes(name)
-        first, last = start // size, -(-stop // size)
-        data = bytearray(self._first_block(name) if first == 0 else b"")
-        if last > max(first, 1):
-            data += self._read_blocks(name, max(first, 1), last)
-        del data[stop - first * size :], data[: start % size]
+        first_block = start // size
+        stop_block = _blocks_for(stop, size)
+
+        data = bytearray(self._first_block(name) if first_block == 0 else b"")
+        first_uncached = max(first_block, 1)
+        if stop_block > first_uncached:
+            data += self._read_blocks(name, first_uncached, stop_block)
+
+        del data[stop - first_block * size :]
+        del data[: start % size]
         return data
 
     def read_file(self, name: str) -> bytes | None:
@@ -124,6 +170,7 @@ class Checkpoint(Weights):
         return Tokenizer(text.decode(), self.manifest.eos_token_id, self.manifest.tokenizer_extras) if text else None
 
     def _read_header(self, name: str) -> tuple[dict[str, Any], int]:
+        """Return a safetensors file's header, and the offset at which its tensors begin."""
         end = 8 + int.from_bytes(self._read(name, 0, 8), "little")
         return json.loads(self._read(name, 8, end)), end
 
@@ -137,61 +184,83 @@ class Checkpoint(Weights):
         require(stored and tuple(stored.shape) == shape, f"{self.folder} has no tensor {name} of shape {shape}")
         return manifest.splits[stored.split] if stored else []
 
-    def _reads(self, file: str, wanted: list[tuple[str, StoredPiece, Piece]]) -> list[tuple[str, list[_Rows]]]:
+    def _plan_reads(self, file: str, wanted: list[_Wanted]) -> list[_Read]:
         """Return the reads that one file needs. Rows that lie in the same or the next block share one."""
-        reads: list[list[_Rows]] = []
-        block = self._block_bytes(file)
-        for rows in sorted(chain.from_iterable(self._rows(file, *one) for one in wanted), key=lambda rows: rows.start):
-            is_near = reads and rows.start // block <= -(-reads[-1][-1].stop // block)
-            if is_near and rows.stop - reads[-1][0].start <= _READ_BYTES:
-                reads[-1].append(rows)
-            else:
-                reads.append([rows])
-        return [(file, read) for read in reads]
+        all_rows = [rows for one in wanted for rows in self._rows(file, one)]
+        block_bytes = self._block_bytes(file)
 
-    def _rows(self, file: str, name: str, stored: StoredPiece, target: Piece) -> Iterator[_Rows]:
+        def can_join(read: _Read, rows: _Rows) -> bool:
+            is_near = rows.start // block_bytes <= _blocks_for(read.rows[-1].stop, block_bytes)
+            return is_near and rows.stop - read.rows[0].start <= _READ_BYTES
+
+        reads: list[_Read] = []
+        for rows in sorted(all_rows, key=lambda rows: rows.start):
+            if reads and can_join(reads[-1], rows):
+                reads[-1].rows.append(rows)
+            else:
+                reads.append(_Read(file, [rows]))
+        return reads
+
+    def _rows(self, file: str, wanted: _Wanted) -> Iterator[_Rows]:
+        """Yield the stored rows that the target needs, in runs that fit one read."""
+        name, stored, target = wanted
         header, data_start = self._header(file)
         fits = name in header and header[name]["shape"] == stored.shape
         require(fits, f"{self.folder} has no tensor {name} of shape {target.shape}")
-        dtype, (rows, *columns) = _DTYPES[header[name]["dtype"]], _overlap(stored, target)
-        row_bytes = dtype.itemsize * math.prod(stored.shape[1:])
-        origin = data_start + header[name]["data_offsets"][0] - stored.offsets[0] * row_bytes
-        step = max(1, _READ_BYTES // row_bytes)
-        for first in rows[::step]:
-            some = range(first, min(first + step, rows.stop))
-            span = origin + some.start * row_bytes, origin + some.stop * row_bytes
-            destination = target.local[_within([some, *columns], target.offsets)]
-            yield _Rows(*span, dtype, stored.shape[1:], _within(columns, stored.offsets[1:]), destination)
 
-    def _copy(self, file: str, read: list[_Rows]) -> None:
-        data = memoryview(self._read(file, start := read[0].start, read[-1].stop))
-        for rows in read:
+        dtype = _DTYPES[header[name]["dtype"]]
+        row_shape = stored.shape[1:]
+        row_bytes = dtype.itemsize * math.prod(row_shape)
+        # Where row 0 of the whole tensor would lie in this file.
+        origin = data_start + header[name]["data_offsets"][0] - stored.offsets[0] * row_bytes
+
+        rows, *columns = _overlap(stored, target)
+        rows_per_read = max(1, _READ_BYTES // row_bytes)
+        for first in rows[::rows_per_read]:
+            run = range(first, min(first + rows_per_read, rows.stop))
+            yield _Rows(
+                start=origin + run.start * row_bytes,
+                stop=origin + run.stop * row_bytes,
+                dtype=dtype,
+                row_shape=row_shape,
+                columns=_within(columns, stored.offsets[1:]),
+                destination=target.local[_within([run, *columns], target.offsets)],
+            )
+
+    def _copy(self, read: _Read) -> None:
+        start = read.rows[0].start
+        data = memoryview(self._read(read.file, start, read.rows[-1].stop))
+        for rows in read.rows:
             values = torch.frombuffer(data[rows.start - start : rows.stop - start], dtype=rows.dtype)
             rows.destination.copy_(values.view(-1, *rows.row_shape)[:, *rows.columns])
 
     def fill(self, kind: str, targets: dict[str, Piece]) -> None:
-        """Go file by file, so that no block is read twice however many files a piece is spread over."""
-        wanted: dict[str, list[tuple[str, StoredPiece, Piece]]] = defaultdict(list)
+        """Fill the targets file by file, so that no block is read twice however many files a piece is spread over."""
+        wanted: dict[str, list[_Wanted]] = defaultdict(list)
         for name, target in targets.items():
             for stored in self._stored_pieces(kind, name, target.shape):
                 if all(_overlap(stored, target)):
-                    wanted[file_name(kind, stored.rank)].append((name, stored, target))
+                    wanted[file_name(kind, stored.rank)].append(_Wanted(name, stored, target))
+
         files = list(wanted)
         with ThreadPoolExecutor(_THREADS) as pool:
             for first in range(0, len(files), _THREADS):
-                reads = pool.map(lambda file: self._reads(file, wanted[file]), files[first : first + _THREADS])
-                list(pool.map(lambda read: self._copy(*read), chain.from_iterable(reads)))
+                group = files[first : first + _THREADS]
+                reads = pool.map(lambda file: self._plan_reads(file, wanted[file]), group)
+                list(pool.map(self._copy, chain.from_iterable(reads)))
 
     def damage(self) -> list[str]:
         """Read every file, and return a line for each that is damaged."""
 
         def check(name: str) -> str | None:
-            record, digest = self.manifest.files[name], hashlib.sha256()
+            record = self.manifest.files[name]
+            digest = hashlib.sha256()
             try:
                 for start in range(0, record.size, _READ_BYTES):
                     digest.update(self._read_unchecked(name, start, start + _READ_BYTES))
             except DamagedError as error:
                 return str(error)
+
             intact = digest.hexdigest() == record.sha256 and (self.folder / name).stat().size == record.size
             return None if intact else str(self._damaged(name, "its size or checksum does not match"))
 

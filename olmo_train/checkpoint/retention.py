@@ -73,9 +73,10 @@ class Retention:
         """Lists the step folders, and deletes the partial ones. Each after step `resumed` is partial or `damaged`."""
         steps = step_folders(self._run)
         earlier = [step for step in steps if resumed is not None and step <= resumed]
-        self._complete = {*earlier[_FOLDERS_TO_CHECK:]}
+        self._complete = set(earlier[_FOLDERS_TO_CHECK:])
         self._complete |= {step for step in earlier[:_FOLDERS_TO_CHECK] if has_manifest(self._run, step)}
-        self._saved_by_others, self._damaged = set(self._complete), set(damaged)
+        self._saved_by_others = set(self._complete)
+        self._damaged = set(damaged)
         self._unwanted = set(steps) - self._complete - self._damaged
         with _warning_on_failure("clear partial saves"):
             self._delete_unwanted()
@@ -92,10 +93,11 @@ class Retention:
         if self._config.keep is not None and self._origin != newest:
             kept -= {self._origin}
         if return_to is not None:
-            kept.update([step for step in steps if step <= return_to][:1])
+            not_later = [step for step in steps if step <= return_to]
+            kept.update(not_later[:1])
 
         with _warning_on_failure("clear old checkpoints"):
-            self._give_up([step for step in steps if step not in kept and not self._is_permanent(step)])
+            self._mark_unwanted([step for step in steps if step not in kept and not self._is_permanent(step)])
             self._delete_unwanted()
         if self._has_failed_save:
             self._has_failed_save = False
@@ -103,24 +105,25 @@ class Retention:
 
     def after_failed_save(self, step: int) -> None:
         self._has_failed_save = True
-        self._give_up([step])
+        self._mark_unwanted([step])
         with _warning_on_failure("clear partial saves"):
             self._delete_unwanted()
 
     def after_rollback(self, step: int) -> None:
         """Deletes the checkpoints after `step`, which belong to a history that is no longer the run's."""
-        self._give_up([later for later in self._complete | self._damaged if later > step])
+        self._mark_unwanted([later for later in self._complete | self._damaged if later > step])
         self._delete_unwanted()
 
     def _is_permanent(self, step: int) -> bool:
         if step not in self.permanent and step in self._saved_by_others:
             # A version 1 manifest does not say what is permanent, but the config beside it does.
             with suppress(MissingError):
-                if match := _PERMANENT_EVERY.search((step_folder(self._run, step) / CONFIG_FILE).read()):
+                config_text = (step_folder(self._run, step) / CONFIG_FILE).read()
+                if match := _PERMANENT_EVERY.search(config_text):
                     self.permanent = self.permanent.with_multiples(int(match[1]), step)
         return step in self.permanent
 
-    def _give_up(self, steps: Collection[int]) -> None:
+    def _mark_unwanted(self, steps: Collection[int]) -> None:
         self._unwanted.update(steps)
         self._complete.difference_update(steps)
         self._damaged.difference_update(steps)

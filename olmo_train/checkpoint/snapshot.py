@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,26 @@ from torch import Tensor
 from olmo_train.base.pieces import Piece
 
 DTYPE_CODES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.bool: "BOOL",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
     torch.complex64: "C64",
 }
-# A tensor's shape, and the offsets and the shape of this rank's part.
-Place = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
+class Region(NamedTuple):
+    """Where a rank's part of a tensor lies in the whole."""
+
+    whole_shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
 
 
 def _pin(buffer: Tensor) -> None:
@@ -26,6 +40,24 @@ def _pin(buffer: Tensor) -> None:
     weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
 
 
+def _header(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the safetensors header. The widest types come first, which keeps each tensor aligned."""
+    header = {}
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        start = end
+        end = start + tensor.nbytes
+        header[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    return header
+
+
+def _encoded(header: dict[str, Any]) -> bytes:
+    """Return what comes before the tensors: the header's length, and the header, padded to 64 bytes."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
 class Snapshot:
     """The buffer is made once and reused, so a save pauses training for one copy and nothing else.
 
@@ -33,28 +65,27 @@ class Snapshot:
     """
 
     def __init__(self, pieces: dict[str, Piece]) -> None:
-        mine = {name: piece.own_rows() for name, piece in pieces.items()}
-        self.places: dict[str, Place] = {name: (p.shape, p.offsets, tuple(p.local.shape)) for name, p in mine.items()}
-        header: dict[str, Any] = {}
-        size = 0
-        for name in sorted(mine, key=lambda name: -mine[name].local.itemsize):  # Wide types first keeps each aligned.
-            rows = mine[name].local
-            header[name] = {"dtype": DTYPE_CODES[rows.dtype], "shape": list(rows.shape)}
-            header[name]["data_offsets"] = [size, size := size + rows.nbytes]
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-(len(text) + 8) % 64)
-        prefix = len(text).to_bytes(8, "little") + text
+        own = {name: piece.own_rows() for name, piece in pieces.items()}
+        self.places = {name: Region(rows.shape, rows.offsets, tuple(rows.local.shape)) for name, rows in own.items()}
+
+        tensors = {name: rows.local for name, rows in own.items()}
+        header = _header(tensors)
+        prefix = _encoded(header)
+        size = len(prefix) + sum(tensor.nbytes for tensor in tensors.values())
+
         # Zeroed now, so that the first save does not wait for the kernel to find the pages.
-        self._buffer = buffer = torch.zeros(len(prefix) + size, dtype=torch.uint8, device="cpu")
+        self._buffer = torch.zeros(size, dtype=torch.uint8, device="cpu")
         self._on_gpu = any(piece.local.is_cuda for piece in pieces.values())
         if self._on_gpu:
-            _pin(buffer)
-        buffer.numpy()[: len(prefix)] = np.frombuffer(prefix, np.uint8)
-        self.data = memoryview(buffer.numpy())  # type: ignore[arg-type]
-        self.views: dict[str, Tensor] = {
-            name: buffer[len(prefix) :][slice(*entry["data_offsets"])].view(mine[name].local.dtype).view(entry["shape"])
-            for name, entry in header.items()
-        }
+            _pin(self._buffer)
+        self._buffer.numpy()[: len(prefix)] = np.frombuffer(prefix, np.uint8)
+        self.data = memoryview(self._buffer.numpy())  # type: ignore[arg-type]
+
+        body = self._buffer[len(prefix) :]
+        self.views: dict[str, Tensor] = {}
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            self.views[name] = body[start:end].view(tensors[name].dtype).view(entry["shape"])
 
     def take(self, pieces: dict[str, Piece]) -> None:
         for name, view in self.views.items():
@@ -63,5 +94,11 @@ class Snapshot:
             torch.cuda.current_stream().synchronize()
 
     def non_finite(self) -> list[str]:
-        arrays = ((name, v.numpy()) for name, v in self.views.items() if v.numel() and v.dtype == torch.float32)
-        return [name for name, array in arrays if not np.isfinite([array.min(), array.max()]).all()]
+        """Return the names of the fp32 tensors that hold an infinity or a NaN."""
+        names = []
+        for name, view in self.views.items():
+            if view.numel() and view.dtype == torch.float32:
+                array = view.numpy()
+                if not np.isfinite([array.min(), array.max()]).all():
+                    names.append(name)
+        return names

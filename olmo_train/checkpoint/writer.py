@@ -23,7 +23,7 @@ from olmo_train.checkpoint.manifest import (
     step_folder,
 )
 from olmo_train.checkpoint.retention import delete_checkpoint
-from olmo_train.checkpoint.snapshot import Place, Snapshot
+from olmo_train.checkpoint.snapshot import Region, Snapshot
 from olmo_train.job.world import Hosts
 from olmo_train.storage import Location, StorageError
 
@@ -32,24 +32,39 @@ ATTEMPTS_WHEN_AWAITED = 3
 ATTEMPTS_WHEN_LAST = 7
 FIRST_PAUSE_SECONDS = 1.0
 # What one rank wrote: its files, and by kind and name, where its part of each tensor lies.
-_Share = tuple[dict[str, FileRecord], dict[str, dict[str, Place]]]
+_Share = tuple[dict[str, FileRecord], dict[str, dict[str, Region]]]
+
+
+def _writers(shares: list[_Share]) -> dict[tuple[str, str], dict[Region, int]]:
+    """Return, by kind and name, the regions of each tensor and the rank that wrote each."""
+    writers: dict[tuple[str, str], dict[Region, int]] = defaultdict(dict)
+    for rank, (_, by_kind) in enumerate(shares):
+        for kind, regions in by_kind.items():
+            for name, region in regions.items():
+                writers[kind, name].setdefault(region, rank)  # Two pipeline stages write a tied embedding.
+    return writers
+
+
+def _stored_pieces(split: tuple[tuple[Region, int], ...]) -> list[StoredPiece]:
+    """Return the pieces of a split that are not empty."""
+    return [StoredPiece(rank, list(region.offsets), list(region.shape)) for region, rank in split if all(region.shape)]
 
 
 def with_shares(manifest: Manifest, shares: list[_Share]) -> Manifest:
     """Return the manifest with every rank's files and pieces listed."""
-    cuts: dict[tuple[str, str], dict[Place, int]] = defaultdict(dict)
-    for rank, (_, by_kind) in enumerate(shares):
-        for kind, places in by_kind.items():
-            for name, place in places.items():
-                cuts[kind, name].setdefault(place, rank)  # Two pipeline stages write a tied embedding.
-    numbers: dict[tuple[tuple[Place, int], ...], int] = {}
-    tensors: dict[str, dict[str, StoredTensor]] = {kind: {} for kind in shares[0][1]}
-    for (kind, name), cut in cuts.items():
-        tensors[kind][name] = StoredTensor(
-            list(next(iter(cut))[0]), numbers.setdefault(tuple(cut.items()), len(numbers))
-        )
-    splits = [[StoredPiece(rank, [*at], [*size]) for (_, at, size), rank in cut if all(size)] for cut in numbers]
-    files = {name: record for records, _ in shares for name, record in records.items()}
+    files: dict[str, FileRecord] = {}
+    for records, _ in shares:
+        files |= records
+
+    _, kinds = shares[0]
+    tensors: dict[str, dict[str, StoredTensor]] = {kind: {} for kind in kinds}
+    split_numbers: dict[tuple[tuple[Region, int], ...], int] = {}  # Tensors that are split alike share an entry.
+    for (kind, name), writers in _writers(shares).items():
+        whole_shape = next(iter(writers)).whole_shape
+        number = split_numbers.setdefault(tuple(writers.items()), len(split_numbers))
+        tensors[kind][name] = StoredTensor(list(whole_shape), number)
+
+    splits = [_stored_pieces(split) for split in split_numbers]
     return replace(manifest, files=files, tensors=tensors, splits=splits)
 
 
@@ -59,7 +74,8 @@ def write_snapshot(
     """Create a tensor file and its checksums' file, and return their records."""
     sha256 = hashlib.sha256(snapshot.data).hexdigest()
     create(name, snapshot.data)
-    create(name + SUFFIX, sums := block_sums(snapshot.data, sha256))
+    sums = block_sums(snapshot.data, sha256)
+    create(name + SUFFIX, sums)
     return {name: FileRecord(len(snapshot.data), sha256, []), name + SUFFIX: FileRecord.of(sums)}
 
 
@@ -157,7 +173,7 @@ class BackgroundWriter:
                 raise
             except UserError as error:
                 message = f"saving {folder} failed: {error}"
-                may_pass = isinstance(error, StorageError)
+                is_transient = isinstance(error, StorageError)
 
             failures += 1
             if failures == 1 and self._hosts.rank == 0:
@@ -165,7 +181,7 @@ class BackgroundWriter:
             attempts = max(self._hosts.gather(self._attempts_allowed()))
             if attempts:
                 awaited_failures += 1
-            if not may_pass or 0 < attempts <= awaited_failures:
+            if not is_transient or 0 < attempts <= awaited_failures:
                 warn(f"gave up on {folder}")
                 self._hosts.on_first(lambda: self._on_giving_up(manifest.progress.step))
                 return UserError(message)
@@ -197,9 +213,13 @@ class BackgroundWriter:
         for kind, snapshot in self._snapshots.items():
             name = file_name(kind, self._hosts.rank)
             records |= write_snapshot(snapshot, name, lambda name, data: self._lease.create(folder / name, data))
+
         # Most tensors are cut alike, and pickling sends an object that recurs only once.
-        same = {place: place for snapshot in self._snapshots.values() for place in snapshot.places.values()}
-        return records, {kind: {n: same[p] for n, p in s.places.items()} for kind, s in self._snapshots.items()}
+        unique: dict[Region, Region] = {}
+        regions = {}
+        for kind, snapshot in self._snapshots.items():
+            regions[kind] = {name: unique.setdefault(region, region) for name, region in snapshot.places.items()}
+        return records, regions
 
     def _check_finite(self) -> None:
         names = [name for snapshot in self._snapshots.values() for name in snapshot.non_finite()]
