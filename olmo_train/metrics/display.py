@@ -11,7 +11,8 @@ from olmo_train.metrics.history import Row
 
 class Display:
     def __init__(self, first_step: int, last_step: int) -> None:
-        self._first_step, self._last_step = first_step, last_step
+        self._first_step = first_step
+        self._last_step = last_step
         self._bar = None
         if sys.stdout.isatty():
             self._bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
@@ -23,22 +24,29 @@ class Display:
             self._bar.update(self._task, completed=step)
 
     def log(self, row: Row) -> None:
-        left = timedelta(seconds=round((self._last_step - row["step"]) * row["throughput/seconds_per_step"]))
+        step = row["step"]
+        summary = self._summary(row)
+        if self._bar:
+            self._bar.update(self._task, description=summary)
+        else:
+            write_or_drop(sys.stdout, f"step {step}/{self._last_step}  {summary}")
+
+        for key, value in row.items():
+            if key.startswith("eval/"):
+                write_or_drop(sys.stdout, f"step {step}  {key} {value:.4f}")
+
+    def _summary(self, row: Row) -> str:
         parts = [
             f"loss {row['train/CrossEntropyLoss']:.4f}",
             f"grad norm {row['optim/total_grad_norm']:.3g}",
             f"{row['throughput/tokens_per_second']:,.0f} tokens/s",
-            *([f"MFU {row['throughput/device/mfu']:.1%}"] if "throughput/device/mfu" in row else []),
         ]
+        if "throughput/device/mfu" in row:
+            parts.append(f"MFU {row['throughput/device/mfu']:.1%}")
         if row["step"] != self._first_step + 1:  # The first step compiles and warms up, so it predicts nothing.
-            parts.append(f"{left} left")
-        lines = [f"step {row['step']}  {key} {value:.4f}" for key, value in row.items() if key.startswith("eval/")]
-        if self._bar:
-            self._bar.update(self._task, description="  ".join(parts))
-        else:
-            lines.insert(0, "  ".join([f"step {row['step']}/{self._last_step}", *parts]))
-        for line in lines:
-            write_or_drop(sys.stdout, line)
+            seconds_left = (self._last_step - row["step"]) * row["throughput/seconds_per_step"]
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+        return "  ".join(parts)
 
     def close(self) -> None:
         if self._bar:

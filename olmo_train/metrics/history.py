@@ -9,16 +9,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from olmo_train.base.console import warn
 from olmo_train.checkpoint.lease import Lease, LeaseLostError
 from olmo_train.storage import LocalLocation, MissingError, StorageError
 
 METRICS_FILE = "metrics.jsonl"
-PEAK_LOSS, PEAK_GRAD_NORM = "train/CrossEntropyLoss_max", "optim/total_grad_norm_max"
+PEAK_LOSS = "train/CrossEntropyLoss_max"
+PEAK_GRAD_NORM = "optim/total_grad_norm_max"
 Row = dict[str, Any]
-_LOCAL_SECONDS, _REMOTE_SECONDS = 0.2, 30.0  # between writes
+
+_LOCAL_SECONDS = 0.2  # between writes
+_REMOTE_SECONDS = 30.0
 _CLOSE_SECONDS = 5.0
 _PERSIST_SECONDS = 10.0
 _RECENT_ROWS = 1000
@@ -29,7 +32,8 @@ def parse_rows(lines: Iterable[bytes]) -> Iterator[Row]:
     """Yields the rows, and leaves out a line that is none, such as the last one of a killed run."""
     for line in lines:
         with suppress(ValueError):
-            if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+            row = json.loads(line)
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
                 yield row
 
 
@@ -38,8 +42,17 @@ def with_nulls(row: Row) -> Row:
     return {key: value if math.isfinite(value) else None for key, value in row.items()}
 
 
-def _entry(row: Row) -> tuple[int, bytes]:
-    return row["step"], json.dumps(row).encode() + b"\n"
+class _Line(NamedTuple):
+    step: int
+    text: bytes
+
+    @classmethod
+    def of(cls, row: Row) -> "_Line":
+        return cls(row["step"], json.dumps(row).encode() + b"\n")
+
+
+def _joined(lines: list[_Line]) -> bytes:
+    return b"".join(line.text for line in lines)
 
 
 class History:
@@ -53,8 +66,8 @@ class History:
         self._lease = lease
         self._file = lease.run / METRICS_FILE
         self._is_local = isinstance(self._file, LocalLocation)
-        self._unwritten: list[tuple[int, bytes]] = []  # (step, line)
-        self._recent: list[tuple[int, bytes]] = []  # written, and kept in case an evicted job's last write undoes that
+        self._unwritten: list[_Line] = []
+        self._recent: list[_Line] = []  # written, and kept in case an evicted job's last write undoes that
         self._valid_step = step  # The file's rows up to this step belong to the run.
         self._size: int | None = None  # of the file as it was last written, or None if rows must be dropped from it
         # The last row of the job before this one, which knows the time spent so far.
@@ -62,7 +75,7 @@ class History:
 
         if missed := [row for row in parse_rows(unwritten.splitlines()) if row["step"] <= step]:
             self._valid_step = missed[0]["step"] - 1
-            self._unwritten = [_entry(row) for row in missed]
+            self._unwritten = [_Line.of(row) for row in missed]
             self.previous_row = max(self.previous_row, missed[-1], key=lambda row: row.get("step", 0))
 
         self._is_failing = False
@@ -81,14 +94,15 @@ class History:
         return read(self._valid_step)
 
     def append(self, row: Row) -> None:
-        self._unwritten.append(_entry(with_nulls(row)))
+        self._unwritten.append(_Line.of(with_nulls(row)))
 
     def rewind(self, step: int) -> None:
         """Drops the rows after `step`."""
         with self._lock:
-            self._unwritten = [entry for entry in self._unwritten if entry[0] <= step]
-            self._recent = [entry for entry in self._recent if entry[0] <= step]
-            self._valid_step, self._size = min(step, self._valid_step), None
+            self._unwritten = [line for line in self._unwritten if line.step <= step]
+            self._recent = [line for line in self._recent if line.step <= step]
+            self._valid_step = min(step, self._valid_step)
+            self._size = None
 
     def persist(self) -> bytes:
         """Writes every row durably. If that fails or stalls, it returns their lines, for a checkpoint to keep."""
@@ -103,7 +117,7 @@ class History:
         thread = threading.Thread(target=write, name="metrics", daemon=True)
         thread.start()
         thread.join(_PERSIST_SECONDS)
-        return b"" if is_written.is_set() else b"".join(line for _, line in waiting)
+        return b"" if is_written.is_set() else _joined(waiting)
 
     def close(self) -> None:
         self._closed.set()
@@ -116,13 +130,19 @@ class History:
 
     def _rows_backwards(self, size: int) -> Iterator[tuple[int, Row]]:
         """Yields the rows of the first `size` bytes from the last to the first, each with the offset of its end."""
-        start, block, cut_line = size, 1 << 16, b""
+        start = size
+        block_bytes = 1 << 16
+        cut_line = b""  # the end of a line that begins before `start`
         while start:
-            length, block = min(start, block), min(2 * block, 8 << 20)
+            length = min(start, block_bytes)
             start -= length
+            block_bytes = min(2 * block_bytes, 8 << 20)
+
             text = self._file.read(start, length) + cut_line
-            lines, end = io.BytesIO(text).readlines(), start + len(text)
+            lines = io.BytesIO(text).readlines()
             cut_line = lines.pop(0) if start and lines else b""
+
+            end = start + len(text)
             for line in reversed(lines):
                 if line.endswith(b"\n"):
                     yield from ((end, row) for row in parse_rows([line]))
@@ -131,29 +151,43 @@ class History:
     def _write(self, sync: bool = False) -> None:
         with self._lock:
             new = self._unwritten[:]
-            if not new and self._size is not None and not (sync and self._is_local):
+            is_up_to_date = not new and self._size is not None
+            if is_up_to_date and not (sync and self._is_local):
                 return
+
             size = self._stored_size()
-            offset, entries = size, new
-            if size != self._size:  # After a rewind or a failed write, or if something else has written there.
-                kept_step = self._recent[0][0] - 1 if self._recent else self._valid_step
-                offset = next((end for end, row in self._rows_backwards(size) if row["step"] <= kept_step), 0)
-                entries = self._recent + new
-            data, self._size = b"".join(line for _, line in entries), None
+            if size == self._size:
+                offset = size
+                data = _joined(new)
+            else:  # After a rewind or a failed write, or if something else has written there.
+                offset = self._end_of_settled_rows(size)
+                data = _joined(self._recent + new)
+
+            self._size = None  # in case the write fails
             if self._is_local and offset == size:
                 self._append_locally(data, sync)
             elif data or offset < size or not size:
                 self._replace_end(offset, data)
-            self._size, self._valid_step = offset + len(data), new[-1][0] if new else self._valid_step
+
+            self._size = offset + len(data)
+            if new:
+                self._valid_step = new[-1].step
             self._recent = (self._recent + new)[-_RECENT_ROWS:]
             del self._unwritten[: len(new)]
+
+    def _end_of_settled_rows(self, size: int) -> int:
+        """Returns the offset after the run's rows that are older than the recent ones, and so are not written again."""
+        last_step = self._recent[0].step - 1 if self._recent else self._valid_step
+        ends = (end for end, row in self._rows_backwards(size) if row["step"] <= last_step)
+        return next(ends, 0)
 
     def _replace_end(self, offset: int, data: bytes) -> None:
         if self._is_local or offset >= _SMALL_BYTES:
             self._lease.check()
             self._file.write_from(offset, data)
         else:  # Read here, so that only one request follows the lease's check.
-            self._lease.write(self._file, (self._file.read(0, offset) if offset else b"") + data)
+            kept = self._file.read(0, offset) if offset else b""
+            self._lease.write(self._file, kept + data)
 
     def _append_locally(self, data: bytes, sync: bool) -> None:
         """Appends without truncating, so that even a job that has just lost the lease removes no row."""

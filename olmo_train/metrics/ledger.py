@@ -16,7 +16,8 @@ class Ledger:
     def __init__(self, started_at: float) -> None:
         self.seconds = dict.fromkeys(ACTIVITIES, 0.0)
         self.furthest_step = 0  # Steps up to this one were done before, and then lost.
-        self._activity, self._since = "startup", started_at
+        self._activity = "startup"
+        self._since = started_at
 
     def carry_over(self, last_row: Row) -> None:
         for activity in ACTIVITIES:
@@ -24,9 +25,12 @@ class Ledger:
         self.furthest_step = last_row.get("run/furthest_step", 0)
 
     def switch(self, activity: str) -> str:
-        now, previous = time.time(), self._activity
+        """Begins another activity, and returns the one that it ends."""
+        now = time.time()
+        previous = self._activity
         self.seconds[previous] += max(0.0, now - self._since)
-        self._activity, self._since = activity, now
+        self._activity = activity
+        self._since = now
         return previous
 
     @contextmanager
@@ -43,13 +47,18 @@ class Ledger:
 
 
 def lagging_rank(own_seconds: list[float], wall_seconds: float, stages: int = 1) -> int | None:
-    """`own_seconds` is the time that each rank spent on work that waits for no other rank.
+    """Returns the straggler, if there is one. `own_seconds` is each rank's time on work that waits for no other rank.
 
     Pipeline stages do different work, so a rank is compared with those of its own.
     """
-    size = len(own_seconds) // stages
-    usual = [statistics.median_low(own_seconds[first : first + size]) for first in range(0, len(own_seconds), size)]
-    slowest = max(range(len(own_seconds)), key=lambda rank: own_seconds[rank] - usual[rank // size])
-    own, peers = own_seconds[slowest], usual[slowest // size]
-    lags = own > 1.5 * peers and own - peers > max(0.02 * wall_seconds, 0.25)
-    return slowest if lags else None
+    stage_size = len(own_seconds) // stages
+    firsts = range(0, len(own_seconds), stage_size)
+    medians = [statistics.median_low(own_seconds[first : first + stage_size]) for first in firsts]
+
+    def excess(rank: int) -> float:
+        return own_seconds[rank] - medians[rank // stage_size]
+
+    slowest = max(range(len(own_seconds)), key=excess)
+    is_much_slower = own_seconds[slowest] > 1.5 * medians[slowest // stage_size]
+    is_costly = excess(slowest) > max(0.02 * wall_seconds, 0.25)
+    return slowest if is_much_slower and is_costly else None

@@ -17,6 +17,7 @@ from olmo_train.base.errors import UserError
 from olmo_train.checkpoint.lease import Lease
 from olmo_train.checkpoint.manifest import Manifest
 from olmo_train.config import RunConfig
+from olmo_train.config.data import DataConfig
 from olmo_train.job import hardware
 from olmo_train.job.cards import peak_flops
 from olmo_train.job.world import World
@@ -63,18 +64,56 @@ def as_numbers(row: Row) -> Row:
     return {key: value if isinstance(value, int) else float(value) for key, value in row.items()}
 
 
+def _data_metrics(config: DataConfig, numbers: dict[str, list[float]], n_masked: int) -> Row:
+    row: Row = {}
+    if config.sources:
+        by_source = zip(config.named_sources, numbers["source_loss"], numbers["source_targets"], strict=True)
+        for name, summed_loss, n_targets in by_source:
+            if n_targets:
+                row[f"train/{name}/CrossEntropyLoss"] = summed_loss / n_targets
+    if config.repetition_filter:
+        row["train/masked_samples"] = n_masked
+    if "targets" in numbers:
+        row["train/targets"] = int(numbers["targets"][0])
+    return row
+
+
+def _norms(parameter_names: list[str], numbers: dict[str, list[float]]) -> Row:
+    row: Row = {}
+    for kind in ("grad", "weight"):
+        for name, square in zip(parameter_names, numbers[f"{kind}_squares"], strict=True):
+            row[f"{kind}_norm/{name}"] = math.sqrt(square)
+    return row
+
+
+def _plugin_losses(numbers: dict[str, list[float]]) -> Row:
+    """Return the value of a plug-in's objective or loss, and the blocks' own losses."""
+    row: Row = {}
+    if len(numbers["loss"]) > 2:
+        row["train/Loss"] = numbers["loss"][2]
+    return row | {name: values[0] for name, values in numbers.items() if name.startswith("train/")}
+
+
 class Monitor:
     """Every rank has one. Only rank 0's writes anything, and only between `open` and `close`."""
 
     def __init__(self, config: RunConfig, world: World, parameter_names: list[str], started_at: float) -> None:
-        self.config, self.world, self._parameter_names = config, world, parameter_names
-        self.run, self.ledger = locate(config.save_folder), Ledger(started_at)
+        self.config = config
+        self.world = world
+        self.run = locate(config.save_folder)
+        self.ledger = Ledger(started_at)
         self.last_row: Row = {}
         self.peaks: dict[str, float] = {}  # the largest finite values since the last logged step
+        self._parameter_names = parameter_names
         self._peak_flops = peak_flops(hardware.device_name(world.device))
-        self._window, self._steps_here, self._restarts = _Window(np.zeros(world.size)), 0, 0
-        self._own_seconds = self._data_seconds = 0.0
-        self._named_ranks: set[int] = set()
+
+        self._window = self._new_window()
+        self._steps_in_job = 0
+        self._restarts = 0
+        self._own_seconds = 0.0  # of the last step
+        self._data_seconds = 0.0  # in all, up to the last step
+        self._named_ranks: set[int] = set()  # the stragglers that have had their warning
+
         self._lease: Lease | None = None
         self._history: History | None = None
         self._display: Display | None = None
@@ -84,14 +123,17 @@ class Monitor:
         if self.world.rank:
             return
         if self._lease:  # A second `fit()` counts as a restart, and gets the time so far from the history too.
-            self.ledger, self._steps_here = Ledger(time.time()), 0
+            self.ledger = Ledger(time.time())
+            self._steps_in_job = 0
         self._lease = lease
-        self._history = history = History(lease, step, unwritten)
-        if last_row := history.previous_row:
+
+        self._history = History(lease, step, unwritten)
+        if last_row := self._history.previous_row:
             self.ledger.carry_over(last_row)
             self._restarts = last_row.get("run/restarts", 0) + 1
+
         if self.config.log.wandb:
-            rows = history.rows()
+            rows = self._history.rows()
             self._sinks.append(Isolated("W&B", lambda: Wandb(self.config, self.run, rows)))
         if self.config.log.tensorboard:
             self._sinks.append(Isolated("TensorBoard", lambda: TensorBoard(self.config, step + 1)))
@@ -104,73 +146,87 @@ class Monitor:
             self._sinks.pop().close(failed)
         if self._history:
             self._history.close()
-        self._display = self._history = None
+        self._display = None
+        self._history = None
+
+    def _new_window(self, masked: int = 0) -> _Window:
+        return _Window(np.zeros(self.world.size), masked=masked)
 
     def restart_clock(self, tokens: int) -> None:
-        """After a pause, which is no part of the throughput."""
-        self._since, self._tokens = hardware.Mark(self.world.device), tokens
+        """Measure the throughput from now, so that a pause is no part of it."""
+        self._since = hardware.Mark(self.world.device)
+        self._tokens = tokens
 
     def own_seconds(self) -> list[float]:
-        """Returns one entry a rank, zero except ours: the last step's data wait and loss time, to find stragglers."""
-        return [self._own_seconds * (rank == self.world.rank) for rank in range(self.world.size)]
+        """Return one entry a rank, zero except ours: the last step's data wait and loss time, to find stragglers."""
+        seconds = [0.0] * self.world.size
+        seconds[self.world.rank] = self._own_seconds
+        return seconds
 
     def observe(self, outcome: Outcome, numbers: dict[str, list[float]]) -> None:
-        self._steps_here += 1
-        if self._steps_here == 2:  # The first step compiled and warmed up.
-            self._window = _Window(np.zeros(self.world.size), masked=self._window.masked)
+        """Take in a finished step, whether or not it is logged."""
+        progress = outcome.progress
+        self._steps_in_job += 1
+        if self._steps_in_job == 2:  # The first step compiled and warmed up.
+            self._window = self._new_window(masked=self._window.masked)
+
         window = self._window
         window.steps += 1
-        window.tokens += outcome.progress.tokens - self._tokens
+        window.tokens += progress.tokens - self._tokens
         window.seconds += outcome.done.seconds_since(self._since)
         window.masked += int(numbers["masked"][0])
         window.own_seconds += numbers["own_seconds"]
-        for key, value in ((PEAK_LOSS, numbers["loss"][0]), (PEAK_GRAD_NORM, numbers["grad_norm"][0])):
-            if math.isfinite(value):
-                self.peaks[key] = max(value, self.peaks.get(key, value))
-        self._since, self._tokens = outcome.done, outcome.progress.tokens
-        waited, self._data_seconds = (self.ledger.seconds["data"] - self._data_seconds, self.ledger.seconds["data"])
-        in_loss = sum(end.seconds_since(start) for start, end in outcome.loss_times)
-        self._own_seconds = waited + in_loss if self._steps_here > 1 else 0.0
-        self.ledger.furthest_step = max(self.ledger.furthest_step, outcome.progress.step)
+        self._since = outcome.done
+        self._tokens = progress.tokens
+
+        self._note_peak(PEAK_LOSS, numbers["loss"][0])
+        self._note_peak(PEAK_GRAD_NORM, numbers["grad_norm"][0])
+        self._note_own_seconds(outcome)
+        self.ledger.furthest_step = max(self.ledger.furthest_step, progress.step)
         if self._display:
-            self._display.step(outcome.progress.step)
+            self._display.step(progress.step)
+
+    def _note_peak(self, key: str, value: float) -> None:
+        if math.isfinite(value):
+            self.peaks[key] = max(value, self.peaks.get(key, value))
+
+    def _note_own_seconds(self, outcome: Outcome) -> None:
+        waited = self.ledger.seconds["data"] - self._data_seconds
+        self._data_seconds = self.ledger.seconds["data"]
+        in_loss = sum(end.seconds_since(start) for start, end in outcome.loss_times)
+        self._own_seconds = waited + in_loss if self._steps_in_job > 1 else 0.0
 
     def row(self, outcome: Outcome, numbers: dict[str, list[float]], more: Row) -> Row:
         """Return the metrics of a step that is to be logged, and begin the next interval."""
-        progress, window = outcome.progress, self._window
-        self._window, peaks, self.peaks = _Window(np.zeros(self.world.size)), self.peaks, {}
+        progress = outcome.progress
+        window = self._window
         row: Row = {
             "step": progress.step,
             "train/CrossEntropyLoss": numbers["loss"][0],
-            PEAK_LOSS: peaks.get(PEAK_LOSS, math.nan),
+            PEAK_LOSS: self.peaks.get(PEAK_LOSS, math.nan),
             "train/ZLoss": numbers["loss"][1],
             "optim/total_grad_norm": numbers["grad_norm"][0],
-            PEAK_GRAD_NORM: peaks.get(PEAK_GRAD_NORM, math.nan),
+            PEAK_GRAD_NORM: self.peaks.get(PEAK_GRAD_NORM, math.nan),
             "optim/learning_rate_group0": outcome.learning_rate,
             "optim/rollbacks": len(progress.rollbacks),
             "throughput/total_tokens": progress.tokens,
             "run/restarts": self._restarts,
             "run/furthest_step": self.ledger.furthest_step,
         }
-        sources = zip(self.config.data.named_sources, numbers["source_loss"], numbers["source_targets"], strict=True)
-        if self.config.data.sources:
-            row |= {f"train/{name}/CrossEntropyLoss": loss / count for name, loss, count in sources if count}
-        if self.config.data.repetition_filter:
-            row["train/masked_samples"] = window.masked
-        if "targets" in numbers:
-            row["train/targets"] = int(numbers["targets"][0])
-        for kind in ("grad", "weight") if self.config.log.layer_norms else ():
-            squares = zip(self._parameter_names, numbers[f"{kind}_squares"], strict=True)
-            row |= {f"{kind}_norm/{name}": math.sqrt(square) for name, square in squares}
+        self._window = self._new_window()
+        self.peaks = {}
+
+        row |= _data_metrics(self.config.data, numbers, window.masked)
+        if self.config.log.layer_norms:
+            row |= _norms(self._parameter_names, numbers)
         if moe := self.config.model.moe:
             row |= routing_metrics(moe, numbers)
-        if len(numbers["loss"]) > 2:  # A plug-in's.
-            row["train/Loss"] = numbers["loss"][2]
-        row |= {name: values[0] for name, values in numbers.items() if name.startswith("train/")}  # blocks' own losses
+        row |= _plugin_losses(numbers)
         return row | more | self._speed(window)
 
     def log(self, row: Row) -> None:
-        self.last_row = row = as_numbers(row)
+        row = as_numbers(row)
+        self.last_row = row
         if self._history and self._display:
             self._history.append(row)
             self._display.log(row)
@@ -188,13 +244,13 @@ class Monitor:
         if self._peak_flops:
             flops = self.config.model.flops_per_token(self.config.data.seq_len)
             row["throughput/device/mfu"] = flops * rate / self.world.size / self._peak_flops
-        if (
-            rank := lagging_rank(window.own_seconds.tolist(), window.seconds, self.config.parallel.pipeline)
-        ) is not None:
-            row["throughput/slowest_rank"] = rank
-            if rank not in self._named_ranks:
-                warn(f"rank {rank} lags: it waits longer for its data, or computes slower, than the others")
-            self._named_ranks.add(rank)
+
+        straggler = lagging_rank(window.own_seconds.tolist(), window.seconds, self.config.parallel.pipeline)
+        if straggler is not None:
+            row["throughput/slowest_rank"] = straggler
+            if straggler not in self._named_ranks:
+                warn(f"rank {straggler} lags: it waits longer for its data, or computes slower, than the others")
+            self._named_ranks.add(straggler)
         return row
 
     def alert(self, title: str, text: str) -> None:
@@ -202,7 +258,7 @@ class Monitor:
             sink.alert(title, text)
 
     def rewind(self, step: int) -> None:
-        self._window = _Window(np.zeros(self.world.size))
+        self._window = self._new_window()
         if self._history:
             self._history.rewind(step)
 
@@ -217,6 +273,7 @@ class Monitor:
             return
         with torch.profiler.profile(record_shapes=True) as profiler:
             yield
+
         trace = self.run / "profile" / f"step{step}.trace.json"
         with TemporaryDirectory() as folder:
             profiler.export_chrome_trace(f"{folder}/trace.json")

@@ -14,10 +14,17 @@ LAYER_METRICS = {
 
 
 def routing_metrics(moe: MoeConfig, numbers: dict[str, list[float]]) -> Row:
-    counts = np.reshape(numbers["expert_counts"], (-1, moe.n_experts))
-    balance, z, entropy = np.reshape(numbers["router_means"], (-1, 3)).T
-    by_layer = zip(counts.max(1) / counts.mean(1).clip(min=1e-9), (counts == 0).sum(1).tolist(), entropy, strict=True)
-    row = {"train/BalanceLoss": moe.balance_loss * balance.mean(), "train/RouterZLoss": moe.router_z_loss * z.mean()}
+    counts = np.reshape(numbers["expert_counts"], (-1, moe.n_experts))  # (layers, experts)
+    balance, z, entropy = np.reshape(numbers["router_means"], (-1, 3)).T  # each (layers,)
+    row = {
+        "train/BalanceLoss": moe.balance_loss * balance.mean(),
+        "train/RouterZLoss": moe.router_z_loss * z.mean(),
+    }
+
+    max_load = counts.max(1) / counts.mean(1).clip(min=1e-9)
+    idle_experts = (counts == 0).sum(1).tolist()
+    by_layer = zip(max_load, idle_experts, entropy, strict=True)
     for layer, values in enumerate(by_layer, moe.dense_layers):
-        row |= {f"moe/layer{layer}/{name}": value for name, value in zip(LAYER_METRICS, values, strict=True)}
+        for name, value in zip(LAYER_METRICS, values, strict=True):
+            row[f"moe/layer{layer}/{name}"] = value
     return row

@@ -30,10 +30,12 @@ class Sink(Protocol):
 
 
 class Isolated:
-    """Takes a sink's calls at once, and makes them later."""
+    """Queues the calls to a sink, and makes them on its own thread."""
 
     def __init__(self, name: str, open_sink: Callable[[], Sink]) -> None:
-        self._name, self._closing, self._warned = name, threading.Event(), False
+        self._name = name
+        self._closing = threading.Event()
+        self._warned = False
         self._calls: queue.SimpleQueue[Callable[[Sink], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, args=[open_sink], name=THREAD_NAME, daemon=True)
         self._thread.start()
@@ -44,16 +46,17 @@ class Isolated:
                 sink = open_sink()
                 break
             except Exception as error:
-                self._complain(error)
+                self._warn_once(error)
             if self._closing.wait(_RETRY_SECONDS):
                 return
+
         while call := self._calls.get():
             try:
                 call(sink)
             except Exception as error:
-                self._complain(error)
+                self._warn_once(error)
 
-    def _complain(self, error: Exception) -> None:
+    def _warn_once(self, error: Exception) -> None:
         if not self._warned:
             warn(f"{self._name} failed, and training goes on: {error}")
         self._warned = True
@@ -83,13 +86,16 @@ class Wandb:
         import wandb
 
         assert config.log.wandb
-        if not (run / WANDB_ID_FILE).exists():
-            (run / WANDB_ID_FILE).write(uuid.uuid4().hex[:16].encode())
+        id_file = run / WANDB_ID_FILE
+        if not id_file.exists():
+            id_file.write(uuid.uuid4().hex[:16].encode())
         if not wandb_has_key():
             warn("W&B has no key, so it logs offline; `wandb sync` can upload that later")
+
+        options = replace(config.log.wandb, name=config.log.wandb.name or config.run_name)
         self._run = wandb.init(
-            **vars(replace(config.log.wandb, name=config.log.wandb.name or config.run_name)),
-            id=(run / WANDB_ID_FILE).read().decode().strip(),
+            **vars(options),
+            id=id_file.read().decode().strip(),
             resume="allow",
             config=config.to_dict(),
             allow_val_change=True,
@@ -100,6 +106,7 @@ class Wandb:
         )
         # W&B drops a row whose own step is not the highest yet, so ours is a field, and replays are kept.
         self._run.define_metric("*", step_metric="step")
+
         # A kill loses what W&B had not yet sent or written. Offline, no server can say how far it got.
         if self._run.offline:
             last_known = last_step_on_disk(Path(self._run.dir).parents[1], self._run.id)
@@ -130,7 +137,8 @@ class TensorBoard:
 
         given = config.log.tensorboard
         folder = locate(given).url if isinstance(given, str) else f"{_local_folder(config)}/tensorboard"
-        self._writer, self._step = SummaryWriter(folder, purge_step=next_step, flush_secs=10), next_step
+        self._writer = SummaryWriter(folder, purge_step=next_step, flush_secs=10)
+        self._step = next_step
 
     def log(self, row: Row) -> None:
         self._step = row["step"]
