@@ -72,8 +72,12 @@ class Readout:
             if earlier is targets:
                 return scores
         hidden, weight, vocabulary = self.sliced()
-        own_targets = self._own_positions(targets, fill=IGNORED).reshape(-1, 1)
-        scores = self._by_chunks(_LogProbabilities(own_targets, vocabulary or _WHOLE_VOCABULARY), hidden, weight)
+        own_targets = self._own_positions(targets, fill=IGNORED)
+        if own_targets.shape != hidden.shape[:2]:
+            raise ValueError(f"every position needs a target or {IGNORED}, but targets is {tuple(targets.shape)}")
+
+        statistic = _LogProbabilities(own_targets.reshape(-1, 1), vocabulary or _WHOLE_VOCABULARY)
+        scores = self._by_chunks(statistic, hidden, weight)
         self._scored.append((targets, self._all_positions(scores)))
         return self._scored[-1][1]
 

@@ -9,6 +9,7 @@ from olmo_train.base.registry import named_by
 from olmo_train.config import RunConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.optim import OptimConfig
+from olmo_train.config.part import Degrees
 from olmo_train.optim.groups import check_groups, check_muon_shape, group_of, uses_muon
 
 if TYPE_CHECKING:
@@ -44,6 +45,19 @@ def require_masked_attention(model: ModelConfig, needed_by: str) -> None:
                 named_by(built.module.forward, {"mask": None, "documents": None}),
                 f"{needed_by} needs {built.part.label} to take `mask` or `documents`",
             )
+
+
+def require_separate_conversations(model: ModelConfig, needed_by: str) -> None:
+    """Refuse to score packed conversations with a module that lets one see another. Training has its own trial."""
+    require_masked_attention(model, needed_by)
+    if _is_all_native(model):
+        return
+    import torch
+
+    from olmo_train.model.trial import Conditions, try_modules
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try_modules(model, Conditions(Degrees(), needed_by, has_positions=True, dtype=torch.bfloat16, device=device))
 
 
 def count_parameters(config: RunConfig) -> ParameterCounts:

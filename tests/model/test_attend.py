@@ -45,6 +45,12 @@ def test_the_flex_kernel_takes_the_same_options():
     torch.testing.assert_close(attend(*inputs, mask, scale=0.7, soft_cap=1.5), expected)
 
 
+def test_a_readout_refuses_targets_that_were_shifted_by_slicing():
+    readout = Readout(torch.zeros(2, 5, 4), torch.zeros(9, 4), vocab_size=9)
+    with pytest.raises(ValueError, match=r"every position needs a target or -100, but targets is \(2, 4\)"):
+        readout.logprobs(torch.zeros(2, 4, dtype=torch.long))
+
+
 def rope_for(head_dim):
     table = RopeTable(9, head_dim, 100.0, None)
     table.build()

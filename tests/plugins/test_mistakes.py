@@ -8,6 +8,7 @@ import torch
 
 from olmo_train import Transformer, UserError
 from olmo_train.optim.muon import orthogonalise
+from olmo_train.plan.parameters import require_separate_conversations
 from olmo_train.train.start.plugin_check import check_plugins, plugin_problems
 from tests.experts.test_experts import MOE, E, keeping_gradients
 from tests.parallel.test_layouts import assert_same_rows
@@ -59,6 +60,8 @@ def test_the_trial_passes_what_is_right(lab, overrides):
 def test_conversations_must_be_kept_apart_too(lab):
     [problem] = plugin_problems(lab.config(MISTAKES, "model.mlp=shift"), packed=True)
     assert "packed conversations" in problem
+    with pytest.raises(UserError, match="lets a document see the one before it, which scoring must prevent"):
+        require_separate_conversations(lab.config(MISTAKES, "model.mlp=shift").model, "scoring")
 
 
 def test_every_kind_is_called_and_an_error_is_located(lab):

@@ -151,6 +151,7 @@ def test_the_estimate_counts_what_a_tensor_rank_holds(lab, mlp, held):
         ("attention: [capped, softmax], mlp: split_relu", CachedDecoder),
         ("attention: aggregated_nope", UncachedDecoder),
         ("block: carrier, n_layers: 3", UncachedDecoder),
+        ("block: cached_carrier, n_layers: 3, sliding_window: 3", CachedDecoder),
     ],
 )
 def test_generation_uses_a_cache_if_every_layer_has_one(lab, parts, decoder):

@@ -9,6 +9,7 @@ from torch import nn
 from olmo_train import BlockOutput, Objective, register
 from olmo_train.base.tensor_split import Heads
 from olmo_train.model.attention import Attention, attend
+from olmo_train.model.caches import KeyValueCache
 from olmo_train.model.readout import Readout
 from olmo_train.model.rope import rotate
 
@@ -22,6 +23,8 @@ class PlainAttention(nn.Module):
     def forward(self, x, inputs):
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q, self.k, self.v))
         q, k, v = (t.transpose(1, 2) for t in (rotate(q, inputs.rope), rotate(k, inputs.rope), v))
+        if inputs.cache is not None:
+            k, v = inputs.cache.update(inputs.positions, k, v)
         return self.out(attend(q, k, v, inputs.mask).transpose(1, 2).flatten(2))
 
 
@@ -58,6 +61,13 @@ class Carrier(Plain):
             return BlockOutput(out, carry={"unread": 2 * out})
         first, sign = inputs.carry["first"].flatten(2), inputs.carry["hash"][..., None] % 2 - 0.5
         return BlockOutput(out + sign * first, losses=losses | {"drift": 0.1 * (out - first).abs().mean(-1)})
+
+
+@register("block", "cached_carrier")
+class CachedCarrier(Carrier):
+    def make_cache(self, batch_size, capacity):
+        keys, size = self.attention.k.weight, self.attention.head_dim
+        return KeyValueCache((batch_size, len(keys) // size, capacity, size), like=keys)
 
 
 def block(name, make_output, **attributes):
