@@ -22,9 +22,10 @@ class MicroBatches(NamedTuple):
 
 def rank_share(indices: Sequence[int], rank: int, ranks: int) -> Sequence[int]:
     """Return this rank's samples. Shares differ by at most one, and may be empty."""
-    size, larger = divmod(len(indices), ranks)
-    start = rank * size + min(rank, larger)
-    return indices[start : start + size + (rank < larger)]
+    smaller_size, n_larger = divmod(len(indices), ranks)
+    start = rank * smaller_size + min(rank, n_larger)
+    size = smaller_size + 1 if rank < n_larger else smaller_size
+    return indices[start : start + size]
 
 
 @cache
@@ -32,12 +33,28 @@ def micro_batches(batch_size: int, ranks: int, at_most: int, interleaved_over: i
     """Return the cheapest way to run a batch, where each pass costs as much as one more row."""
     share = -(-batch_size // ranks)
     fewest = -(-share // at_most)
-    counts = [*range(fewest, min(share, 2 * fewest, fewest + _MOST_COUNTS_TRIED) + 1)]
-    if interleaved_over:  # That schedule runs equal rounds, each of at least one micro-batch a pipeline rank.
-        counts = [n for n in range(fewest, counts[-1] + interleaved_over) if n % max(1, n // interleaved_over) == 0]
-    choices = (MicroBatches(count, -(-share // count)) for count in counts)
-    return min(choices, key=lambda choice: (choice.rows + choice.count, choice.rows > share))
+    most = min(share, 2 * fewest, fewest + _MOST_COUNTS_TRIED)
+
+    counts = list(range(fewest, most + 1))
+    if interleaved_over:
+        counts = [count for count in range(fewest, most + interleaved_over) if _fills_rounds(count, interleaved_over)]
+
+    def cost(choice: MicroBatches) -> tuple[int, bool]:
+        has_padding = choice.rows > share  # It decides a tie.
+        return choice.rows + choice.count, has_padding
+
+    return min((MicroBatches(count, -(-share // count)) for count in counts), key=cost)
+
+
+def _fills_rounds(count: int, pipeline_ranks: int) -> bool:
+    """Return whether the interleaved schedule can run `count` micro-batches.
+
+    It runs equal rounds, each of at least one micro-batch a pipeline rank.
+    """
+    n_rounds = max(1, count // pipeline_ranks)
+    return count % n_rounds == 0
 
 
 def micro_batches_on(layout: Layout, batch_size: int, at_most: int) -> MicroBatches:
-    return micro_batches(batch_size, layout.data, at_most, layout.pipeline * (layout.interleave > 1))
+    interleaved_over = layout.pipeline if layout.interleave > 1 else 0
+    return micro_batches(batch_size, layout.data, at_most, interleaved_over)

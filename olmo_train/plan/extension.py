@@ -47,6 +47,7 @@ class Extension:
         """Returns why the run may not go on, if its rate would jump and the config does not say that it should."""
         if not self._moves_the_end or self._new.optim.schedule.length is not None or not self._moves_the_rate():
             return None
+
         choices: dict[str, dict[str, object]] = {
             "To keep the schedule, and stay at its last rate after its end": {
                 "optim.schedule.length": self._old_length
@@ -55,12 +56,13 @@ class Extension:
         }
         if branch := self._branch_before_the_decay():
             choices[f"To go on from step {self._old_plan.decay_step}, as if the decay had not begun"] = branch
+
         listed = "".join(f"\n{choice}:\n  {_command(self._new, values)}" for choice, values in choices.items())
         return f"{self._jump()}. Say with optim.schedule.length which schedule is meant.{listed}"
 
     def resume_warning(self) -> str | None:
         """Returns the warning for going on in the same folder, if one is due."""
-        return self._not_as_from_the_start(self._past_difference()) if self._moves_the_end else None
+        return self._warning_because(self._past_difference()) if self._moves_the_end else None
 
     def branch_warning(self) -> str | None:
         """Returns the warning for going on from the checkpoint as `load_path`, if one is due."""
@@ -72,7 +74,7 @@ class Extension:
             reason = f"optim.schedule.rewarm warms up again at step {step}"
         if not reason and any(rollback.last_bad_step > step for rollback in self._progress.rollbacks):
             reason = f"it has skipped batches that were bad after step {step}, at the rates of the old schedule"
-        return self._not_as_from_the_start(reason)
+        return self._warning_because(reason)
 
     def _jump(self) -> str:
         step = self._progress.step
@@ -81,12 +83,16 @@ class Extension:
             f"from {self._old_plan.learning_rate(step):.3g} at step {step} to {self._plan.learning_rate(step + 1):.3g}"
         )
 
-    def _not_as_from_the_start(self, reason: str | None) -> str | None:
-        return reason and f"the result will differ from a run that was this long from the start: {reason}"
+    def _warning_because(self, reason: str | None) -> str | None:
+        if not reason:
+            return None
+        return f"the result will differ from a run that was this long from the start: {reason}"
 
     def _past_difference(self) -> str | None:
         """Returns why the steps so far did not have the rates that the new config gives them, if they did not."""
-        old, new, step = self._old_plan, self._plan, self._progress.step
+        old = self._old_plan
+        new = self._plan
+        step = self._progress.step
 
         def differs_at(step: int) -> bool:
             return old.learning_rate(step) != new.learning_rate(step)
@@ -107,6 +113,7 @@ class Extension:
         step = self._old_plan.decay_step
         if step is None or step > (self._plan.decay_step or 0) or not has_manifest(run, step):
             return None
+
         values: dict[str, object] = {
             "load_path": str(step_folder(run, step)),
             "save_folder": f"{str(run).rstrip('/')}-longer",
