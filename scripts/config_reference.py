@@ -12,9 +12,10 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from olmo_train.config import RunConfig
 from olmo_train.config.data import DATA_LIMITS
 from olmo_train.config.files import MAX_EXTENDED_FILES
+from olmo_train.config.interpolations import MAX_EXPANDED_BYTES
 from olmo_train.config.model import MAX_PARAMETERS, MODEL_LIMITS
 from olmo_train.config.run import MAX_STEP_TOKENS, SECTION_LIMITS
-from olmo_train.config.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES
+from olmo_train.config.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
 INTRODUCTION = f"""\
 # Config reference
@@ -24,8 +25,8 @@ INTRODUCTION = f"""\
 - `extends` names one file or a list, relative to this file, or a shipped config such as `olmo2-7b.yaml`. Later
   files win. Mappings merge key by key, and a list is replaced whole.
 - An override is `a.b=value` or `--a.b=value`. A number in a key indexes a list.
-- `${{model.d_model}}` reads another key, and `${{oc.env:NAME}}` an environment variable. Under
-  `extra`, `callbacks` and `log`, the run [saves the reference](changing.md#variables-in-a-config) and not the text.
+- `${{model.d_model}}` reads another key, and `${{oc.env:NAME}}` an environment variable. Under `extra`, `log` and
+  a plug-in's options, the run [saves the reference](changing.md#variables-in-a-config) and not the text.
 - The key's type decides what a value means: `2e3` and `2_000` are counts, `FP32` is `fp32`, and a run named `no` or
   `1.10` keeps that name. Paths are relative to the working folder, and may begin with `~`.
 - A config may have {MAX_BYTES >> 20} MiB a file, {MAX_EXTENDED_FILES} files and {MAX_DEPTH} levels. Once its aliases \

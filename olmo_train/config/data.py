@@ -56,13 +56,13 @@ class RepetitionFilter:
 @dataclass
 class DataConfig:
     seq_len: int
-    """Tokens in a sample. A sample has one target fewer."""
+    """The sequence length. The first token of a sample is no target, so a sample has `seq_len` − 1 targets."""
     paths: list[str] = field(default_factory=list)
     """Token files that form one source. A path that is listed twice is read twice an epoch."""
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     """Named, weighted sources, in place of `paths`."""
     stages: list[MixStage] = field(default_factory=list)
-    """Later mixes of the same sources."""
+    """Other weights for the same sources, from given token counts on."""
     dtype: Dtype | None = None
     """Needed for files that have no header, sidecar or index."""
     tokenizer: str | None = None
@@ -70,17 +70,17 @@ class DataConfig:
     eos_token_id: int | None = None
     """By default, what the sidecars or the tokenizer say."""
     document_masking: bool = False
-    """Keep attention from crossing an EOS."""
+    """Mask attention between the documents of a sample, which an EOS separates."""
     repetition_filter: RepetitionFilter | None = None
     """Mask degenerate samples from the loss. `{}` turns it on with OLMo's settings."""
     order: Literal["keyed", "olmo"] = "keyed"
     """`olmo` repeats OLMo's shuffle, which builds an index of 4 bytes a sample on each rank."""
     seed: int | None = None
-    """Seeds the order alone. By default, the run's seed."""
+    """Seeds the shuffle alone. By default, the run's seed."""
     cache: bool = False
     """Download each remote file whole on first use, instead of reading ranges."""
     prefetch: int = 4
-    """Steps that are read ahead."""
+    """How many batches are read ahead."""
     allow_change: bool = False
     """Resume although a source's files, `seq_len`, `seed` or `order` differ. The run goes on with unseen tokens."""
     label_masks: list[str] = field(default_factory=list)

@@ -10,16 +10,15 @@ import yaml
 
 from olmo_train.base.errors import UserError, on_one_line, require
 from olmo_train.base.registry import is_file_name
+from olmo_train.config.interpolations import check_expansion, reads_the_environment
 from olmo_train.config.schema import convert, guess_type
 from olmo_train.config.variables import Reference, Secret, as_secret, leaves
 from olmo_train.config.yaml_text import (
     MAX_BYTES,
     Quoted,
     apply_override,
-    check_expansion,
     merge,
     parse_yaml,
-    reads_the_environment,
 )
 from olmo_train.storage import LocalLocation, Location, locate
 
@@ -61,14 +60,15 @@ def map_text(tree: Any, change: Callable[[str], Any]) -> Any:
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, None if guess_type(data) is data else "'")
+        spells_another_type = guess_type(data) is not data
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if spells_another_type else None)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def dump_yaml(tree: dict[str, Any]) -> str:
-    """Text that loads back to the same values, even where one looks like an interpolation. A reference stays one."""
+    """Return YAML that loads back to the same values, even one like an interpolation. A reference stays one."""
 
     def escape(text: str) -> str:
         return str(text) if isinstance(text, Reference) else _ESCAPES.sub(r"\1\1\\${", str(text))
@@ -86,7 +86,9 @@ def find_config(name: str, beside: Location | None = None) -> Location:
     relative = beside is not None and "://" not in name and not name.startswith(("/", "~"))
     file = beside.parent / name if beside and relative else locate(name)
     shipped = shipped_configs() / f"{name.removeprefix('configs/').removesuffix('.yaml')}.yaml"
-    return locate(shipped) if not file.exists() and shipped.is_file() else file
+    if not file.exists() and shipped.is_file():
+        return locate(shipped)
+    return file
 
 
 def _plugin_path(name: str, config: Location) -> str:
@@ -131,9 +133,11 @@ def with_free_values_typed(tree: dict[str, Any], as_written: dict[str, Any]) -> 
 
     def typed(value: Any, written: Any) -> Any:
         if isinstance(value, dict):
-            return {k: typed(v, written.get(k) if isinstance(written, dict) else None) for k, v in value.items()}
+            written = written if isinstance(written, dict) else {}
+            return {key: typed(item, written.get(key)) for key, item in value.items()}
         if isinstance(value, list):
-            return [typed(v, written[i] if isinstance(written, list) else None) for i, v in enumerate(value)]
+            written = written if isinstance(written, list) else [None] * len(value)
+            return [typed(item, written[index]) for index, item in enumerate(value)]
         if isinstance(value, str):
             return str(value) if isinstance(written, Quoted) else guess_type(value)
         return value
@@ -151,8 +155,11 @@ def _with_secrets_marked(tree: dict[str, Any], as_written: dict[str, Any]) -> di
             return {key: marked(item, written[key], (*path, key)) for key, item in value.items()}
         if isinstance(written, list):
             return [marked(item, written[i], (*path, str(i))) for i, item in enumerate(value)]
-        if not (isinstance(written, str) and "${" in written and reads_the_environment(as_written, path)):
+
+        is_interpolated = isinstance(written, str) and "${" in written
+        if not (is_interpolated and reads_the_environment(as_written, path)):
             return value
+
         value = as_secret(value, written)
         is_section = any(_matches(path, pattern) for pattern in _SECRET_KEYS)
         require(
@@ -169,18 +176,22 @@ def _with_secrets_marked(tree: dict[str, Any], as_written: dict[str, Any]) -> di
 def _read_with_bases(file: Location, read: list[Location]) -> dict[str, Any]:
     read.append(file)
     require(len(read) <= MAX_EXTENDED_FILES, f"{file}: `extends` goes in a circle, or over {MAX_EXTENDED_FILES} files")
+
     text = file.read_text(MAX_BYTES)
     # JSON is YAML, except that it may be indented with tabs.
     tree = parse_yaml(text.replace("\t", " ") if file.name.lower().endswith(".json") else text, str(file))
     require(isinstance(tree, dict), f"{file} is not a config: it must be a mapping of keys")
     if "plugins" in tree:
         tree["plugins"] = [_plugin_path(name, file) for name in convert(list[str], tree["plugins"], "plugins")]
+
     merged: dict[str, Any] = {}
     for name in convert(list[str], tree.pop("extends", None), "extends"):
         merged = merge(merged, _read_with_bases(find_config(name, file), read))
+
     # A section whose keys are all commented out reads as null, and must not erase the base's.
     sections = (*NATIVE_SECTIONS, "model", "data")
-    return merge(merged, {key: value for key, value in tree.items() if value is not None or key not in sections})
+    own = {key: value for key, value in tree.items() if value is not None or key not in sections}
+    return merge(merged, own)
 
 
 def read_tree(file: Location) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from olmo_train.config.spans import parse_span
 @dataclass
 class ScheduleConfig:
     name: str = "cosine"
-    """`cosine`, `half_cosine`, `linear`, `constant`, `inverse_sqrt`, `wsd` (hold, then fall) or a plug-in's."""
+    """`cosine`, `half_cosine`, `linear`, `constant`, `inverse_sqrt`, `wsd` (warm-up, stable, decay) or a plug-in's."""
     warmup: int | str | None = None
     """Steps, or tokens, which the whole schedule then follows. By default 2% of the run, up to 2,000 steps."""
     warmup_start: float = 0.0
@@ -19,15 +19,16 @@ class ScheduleConfig:
     length: int | str | None = None
     """Where the last rate is reached. By default, `train.duration`."""
     decay: int | str | None = None
-    """`wsd`: the length of the fall. By default, the last tenth. The step before it is saved, and kept."""
+    """`wsd`: the length of the decay. By default, the last tenth. The step before it is saved, and kept."""
     rewarm: bool = False
-    """Warm up again, from 0, at the step that `load_path` brought."""
+    """Warm up again from a rate of 0, starting at the step of `load_path`."""
 
     def __post_init__(self) -> None:
         self.name = self.name.strip().lower()
         require_positive("optim.schedule", self, "warmup", "warmup_start", "final", or_zero=True)
         for name in ("warmup", "length", "decay"):
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 amount = parse_span(value, f"optim.schedule.{name}").amount
                 require(amount or name == "warmup", f"optim.schedule.{name} must be above 0")
         require(self.decay is None or self.name == "wsd", "optim.schedule.decay has a meaning for wsd alone")
@@ -57,9 +58,9 @@ class OptimConfig:
     lr: float = 4e-4
     """The peak learning rate. Under `muon` both kinds of update use it, and its best value is often higher."""
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    """AdamW's."""
+    """AdamW's decay rates for its first and second moments."""
     eps: float = 1e-8
-    """AdamW's."""
+    """Added to the denominator of AdamW's update."""
     muon_momentum: float = 0.95
     """Muon's Nesterov momentum."""
     weight_decay: float = 0.1
@@ -71,9 +72,9 @@ class OptimConfig:
     max_grad_norm: float | None = 1.0
     """Clip the global gradient norm to this. `null` turns clipping off."""
     clip_warmup: int | str = 0
-    """Steps or tokens. As in OLMo, from step 2 to one step past this, the threshold is times `clip_warmup_factor`."""
+    """As in OLMo: how long `clip_warmup_factor` applies, in steps or tokens. It is from step 2 to one past this."""
     clip_warmup_factor: float = 1.0
-    """See `clip_warmup`."""
+    """Multiplies `max_grad_norm` during `clip_warmup`."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     groups: list[ParameterGroup] = field(default_factory=list)
     """Exceptions for some parameters. The first group that matches a name decides."""

@@ -38,17 +38,17 @@ class RunConfig:
     load_path: str | None = None
     """Where a new run starts: a checkpoint of ours, OLMo's or OLMo-core's, or a Hugging Face folder or hub id."""
     load_optimizer: bool = True
-    """`load_path` brings the optimizer's state, if it has one."""
+    """Load the optimizer's state from `load_path`, if it has one."""
     load_progress: bool = True
-    """`load_path` brings the step, and with it the schedule's and the data's position, if it has them."""
+    """Go on from the step of `load_path`, with its place in the schedule and the data. `false` starts at step 0."""
     load_data_position: bool | Literal["auto"] = "auto"
-    """With `load_progress: false`, each source [goes on](changing.md#annealing) with unseen tokens. `true` insists."""
+    """For a [new stage](changing.md#annealing): skip what `load_path` trained on. `true` fails if that is unknown."""
     load_resize_vocab: bool = False
     """Let `model.vocab_size` differ from `load_path`'s. New tokens start from the mean of the old ones' rows."""
     plugins: list[str] = field(default_factory=list)
     """[Plug-ins](plugins.md) to import: files, relative to the config that names them, or module names."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """Free for plug-ins, and saved with the run. `load_path` brings the keys that are not set here."""
+    """Any keys, for plug-ins to read. They are saved with the run, and those not set here come from `load_path`."""
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     """Each has a registered `name`. Its other keys go to the constructor."""
     model: ModelConfig
@@ -69,11 +69,20 @@ class RunConfig:
         self.arguments: list[str] = []
         self.given_keys: set[str] = set()
 
+        self._check_top_level()
+        self._check_sizes()
+        require(all(isinstance(entry.get("name"), str) for entry in self.callbacks), "each of callbacks needs a name")
+        self._complete_model()
+        require(not (self.data.order == "olmo" and self.train.batch_ramp), "data.order: olmo allows no batch_ramp")
+
+    def _check_top_level(self) -> None:
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}")
         require(self.run_name and self.save_folder, "run_name and save_folder must not be empty")
         if self.save_folder == NAMED_FOLDER:
             self.save_folder = f"runs/{self.run_name}"
         _require_one_line(self.run_name, "run_name")
+
+    def _check_sizes(self) -> None:
         for section, limits in SECTION_LIMITS.items():
             require_at_most(section, getattr(self, section), limits)
         step_tokens = self.train.global_batch_size * self.data.seq_len
@@ -81,19 +90,21 @@ class RunConfig:
             step_tokens <= MAX_STEP_TOKENS,
             f"train.global_batch_size × data.seq_len is {step_tokens:,}, above the limit of {MAX_STEP_TOKENS:,}",
         )
-        require(all(isinstance(entry.get("name"), str) for entry in self.callbacks), "each of callbacks needs a name")
+
+    def _complete_model(self) -> None:
+        """Give the model what it takes from the other sections."""
         self.model.extra = GuardedValues(self.extra) if references_in(self.extra) else self.extra
         self.model.width_ratio = self.model.d_model / (self.optim.mup_base_width or self.model.d_model)
         require(
             self.model.width_ratio == 1 or self.model.norm_affine or not self.model.tie_embeddings,
             "optim.mup_base_width with model.tie_embeddings needs model.norm_affine, whose last gain scales the logits",
         )
+
         self.model.max_seq_len = self.model.max_seq_len or self.data.seq_len
         require(
             self.data.seq_len <= self.model.max_seq_len,
             f"data.seq_len ({self.data.seq_len}) is longer than model.max_seq_len ({self.model.max_seq_len})",
         )
-        require(not (self.data.order == "olmo" and self.train.batch_ramp), "data.order: olmo allows no batch_ramp")
 
     def load_plugins(self) -> None:
         """Import the plug-ins into this process, and check every name that the config chooses a part by."""
@@ -122,7 +133,7 @@ class RunConfig:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, with references in place of secrets, and without the passwords and signatures of URLs."""
+        """Return plain data, with references in place of secrets, and without URLs' passwords and signatures."""
         return dict(without_secrets(asdict(self)))
 
     def to_yaml(self) -> str:
@@ -156,12 +167,24 @@ def with_points_in_tokens(tree: dict[str, Any]) -> dict[str, Any]:
     """Returns the config with each `xC` of a batch ramp or a data stage in tokens, as those sections know no model."""
     tree = deepcopy(tree)
     for section, name, key in (("train", "batch_ramp", "until"), ("data", "stages", "at")):
-        stages = tree[section].get(name) if isinstance(tree.get(section), dict) else None
-        for stage in stages if isinstance(stages, list) else ():
-            if isinstance(stage, dict) and re.search(r"[x×]c\s*$", str(stage.get(key)), re.IGNORECASE):
-                import_plugins(convert(list[str], tree.get("plugins"), "plugins"))  # Their parameters count too.
-                model = convert(ModelConfig, tree.get("model"), "model")
-                model.extra = convert(dict[str, Any], tree.get("extra"), "extra")
+        for stage in _stages_in(tree.get(section), name):
+            if re.search(r"[x×]c\s*$", str(stage.get(key)), re.IGNORECASE):
+                model = _model_of(tree)
                 multiple = parse_span(stage[key], f"{section}.{name}.{key}", "tokens, xC").amount
                 stage[key] = tokens_for(multiple, model.active_parameters)
     return tree
+
+
+def _stages_in(section: Any, name: str) -> list[dict[str, Any]]:
+    """Returns the mappings in a section's list. Any other shape is for `convert` to refuse."""
+    stages = section.get(name) if isinstance(section, dict) else None
+    if not isinstance(stages, list):
+        return []
+    return [stage for stage in stages if isinstance(stage, dict)]
+
+
+def _model_of(tree: dict[str, Any]) -> ModelConfig:
+    import_plugins(convert(list[str], tree.get("plugins"), "plugins"))  # Their parameters count too.
+    model: ModelConfig = convert(ModelConfig, tree.get("model"), "model")
+    model.extra = convert(dict[str, Any], tree.get("extra"), "extra")
+    return model

@@ -19,34 +19,41 @@ _field_types = cache(get_type_hints)
 
 
 def convert(kind: Any, value: Any, key: str = "") -> Any:
-    """`value` as an instance of the type `kind`."""
+    """Return `value` as an instance of the type `kind`."""
     if kind is Any:
         return _plain_data(value, key)
-    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
-    says_none = value is None or (str not in options and isinstance(value, str) and value.lower() == "none")
-    if says_none and type(None) in options:
+
+    is_union = get_origin(kind) in (Union, types.UnionType)
+    options = get_args(kind) if is_union else (kind,)
+    spells_none = str not in options and isinstance(value, str) and value.lower() == "none"
+    if type(None) in options and (value is None or spells_none):
         return None
+
     for option in options:
-        origin, inner = get_origin(option), get_args(option)
         if dataclasses.is_dataclass(option) and isinstance(value, dict | None):
             return _section(option, value or {}, f"{key}." if key else "")
-        if origin is dict and isinstance(value, dict | None):
-            return {name: convert(inner[1], item, f"{key}.{name}") for name, item in (value or {}).items()}
-        if origin is list and isinstance(value, list | tuple | str | None):
+        if get_origin(option) is dict and isinstance(value, dict | None):
+            _, item_kind = get_args(option)
+            return {name: convert(item_kind, item, f"{key}.{name}") for name, item in (value or {}).items()}
+        if get_origin(option) is list and isinstance(value, list | tuple | str | None):
+            [item_kind] = get_args(option)
             items = [value] if isinstance(value, str) else value or []
-            return [convert(inner[0], item, f"{key}[{i}]") for i, item in enumerate(items)]
+            return [convert(item_kind, item, f"{key}[{index}]") for index, item in enumerate(items)]
         if isinstance(value, str | int | float):
             try:
                 return _scalar(option, value)
             except (ValueError, ArithmeticError, KeyError):
                 continue
+
     shown = value.reference if isinstance(value, Secret) else redact(hide_secrets(repr(value)))
     raise UserError(f"{key} must be {' or '.join(map(_describe, options))}, not {shown:.80}")
 
 
 def _plain_data(value: Any, key: str) -> Any:
-    if isinstance(value, dict | list | tuple):
-        return convert(dict[str, Any] if isinstance(value, dict) else list[Any], value, key)
+    if isinstance(value, dict):
+        return convert(dict[str, Any], value, key)
+    if isinstance(value, list | tuple):
+        return convert(list[Any], value, key)
     require(isinstance(value, str | int | float | None), f"{key} must be plain data, not a {type(value).__name__}")
     return value
 
@@ -71,8 +78,10 @@ def _scalar(kind: Any, value: str | float) -> Any:
         return text
     if kind is float and math.isfinite(float(text)):
         return float(text)
-    if kind is int and abs(number := Decimal(text)) < 2**64 and number == int(number):
-        return int(number)
+    if kind is int:
+        number = Decimal(text)  # It reads 2e3 exactly, however large.
+        if abs(number) < 2**64 and number == int(number):
+            return int(number)
     raise ValueError(value)
 
 
@@ -81,6 +90,7 @@ def _section(kind: Any, values: dict[str, Any], prefix: str) -> Any:
     for name in values:
         if name not in fields:
             raise UserError(unknown_key(prefix, name, fields, elsewhere=_nested_keys(kind, prefix)))
+
     for field in dataclasses.fields(kind):
         optional = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
         require(optional or field.name in values, f"{prefix}{field.name} is missing from the config")
@@ -95,6 +105,7 @@ def _nested_keys(kind: Any, prefix: str) -> Iterable[str]:
 
 
 def unknown_key(prefix: str, name: str, known: Iterable[str], elsewhere: Iterable[str] = ()) -> str:
+    """Return the message for a key that does not exist. It suggests one of another section, or a similar one."""
     known = list(known)
     nearest = [key for key in elsewhere if key.endswith(f".{name}")]
     nearest += [prefix + key for key in difflib.get_close_matches(name.lower(), known, n=1)]
@@ -105,17 +116,24 @@ def unknown_key(prefix: str, name: str, known: Iterable[str], elsewhere: Iterabl
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return " or ".join(get_args(kind))
-    return _NAMES.get(kind) or ("a list" if get_origin(kind) is list else "a mapping of keys")
+    if get_origin(kind) is list:
+        return "a list"
+    return _NAMES.get(kind, "a mapping of keys")
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested mappings as one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys whose values differ, each with its old and its new value."""
-    old, new = flatten(old), flatten(new)
+    """Return the dotted keys whose values differ, each with its old and its new value."""
+    old = flatten(old)
+    new = flatten(new)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

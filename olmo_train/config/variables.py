@@ -42,9 +42,9 @@ class GuardedValues(dict[str, Any]):
         value = super().__getitem__(key)
         if isinstance(value, dict):
             return GuardedValues(value)
-        for reference in references_in(value):
+        if references := references_in(value):
             raise UserError(
-                f"{key} under extra came from {reference}, and the checkpoint does not hold its value. "
+                f"{key} under extra came from {references[0]}, and the checkpoint does not hold its value. "
                 "Set that variable as it was in training"
             )
         return value
@@ -104,7 +104,9 @@ def without_secrets(tree: Any) -> Any:
         if isinstance(tree, dict):
             return {key: without_secrets(value) for key, value in tree.items()}
         return [without_secrets(value) for value in tree]
-    return redact(tree) if isinstance(tree, str) and not isinstance(tree, Reference) else tree
+    if isinstance(tree, str) and not isinstance(tree, Reference):
+        return redact(tree)
+    return tree
 
 
 def _secret_at_depth(tree: Any, depth: int) -> Secret | None:
