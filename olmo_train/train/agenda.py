@@ -20,23 +20,36 @@ BY_SIGNAL = "a signal"
 _STOP_REASONS = (BY_SIGNAL, "train.time_limit_minutes", f"the {STOP_FILE} file", "the loss of the lease")
 
 
+def _seconds(minutes: float | None) -> float:
+    return 60 * minutes if minutes else math.inf
+
+
 class Agenda:
-    """A signal or a clock reaches ranks at different times. So each only notes it as a request, the requests are
-    summed in the step's all-reduce, and all ranks act on the sum."""
+    """Collects this rank's requests to stop or save, and acts on those of all ranks.
+
+    A signal or a clock reaches ranks at different times. So each only notes it as a request, the requests are summed
+    in the step's all-reduce, and all ranks act on the sum.
+    """
 
     def __init__(self, config: RunConfig, plan: Plan, started_at: float) -> None:
-        self.config, self.plan = config, plan
+        self.config = config
+        self.plan = plan
         self.stop_reason: str | None = None
-        self._deadline = started_at + 60 * (config.train.time_limit_minutes or math.inf)
+        self._deadline = started_at + _seconds(config.train.time_limit_minutes)
         self._saved_at = time.monotonic()
-        self._save_requested = self._file_found = self._lease_lost = False
+        self._save_requested = False
+        self._file_found = False
+        self._lease_lost = False
 
     @contextmanager
     def listening(self, lease: Lease, watch_folder: bool) -> Iterator[None]:
-        finished, stop_file = threading.Event(), lease.run / STOP_FILE
+        """Note signals and, with `watch_folder`, the stop file and the loss of the lease."""
+        finished = threading.Event()
+        stop_file = lease.run / STOP_FILE
+        poll_seconds = 0.5 if isinstance(stop_file, LocalLocation) else 5
 
         def poll() -> None:
-            while not self._file_found and not finished.wait(0.5 if isinstance(stop_file, LocalLocation) else 5):
+            while not self._file_found and not finished.wait(poll_seconds):
                 with suppress(StorageError):
                     self._lease_lost = not lease.is_held()
                     self._file_found = stop_file.exists()
@@ -51,7 +64,7 @@ class Agenda:
 
     def requests(self, may_ask_to_save: bool) -> dict[str, list[float]]:
         """Return this rank's requests, for the step to sum."""
-        save_is_late = time.monotonic() - self._saved_at >= 60 * (self.config.checkpoint.every_minutes or math.inf)
+        save_is_late = time.monotonic() - self._saved_at >= _seconds(self.config.checkpoint.every_minutes)
         return {"stop": self.stop_requests(), "save": [may_ask_to_save and save_is_late]}
 
     def stop_requests(self, only_signals: bool = False) -> list[float]:
@@ -59,8 +72,9 @@ class Agenda:
 
         Once its step is saved, an evaluation stops for signals only, or one that outlasts the time limit never ends.
         """
-        others = [time.time() >= self._deadline, self._file_found, self._lease_lost]
-        return [signals.received(), *(asks and not only_signals for asks in others)]
+        if only_signals:
+            return [signals.received(), False, False, False]
+        return [signals.received(), time.time() >= self._deadline, self._file_found, self._lease_lost]
 
     def apply_requests(self, sums: dict[str, list[float]]) -> None:
         self.apply_stop_requests(sums["stop"])

@@ -1,55 +1,38 @@
 """Hooks for a user's own code. Nothing that the trainer itself does is a callback."""
 
 import copy
-import inspect
 import json
 from collections import Counter
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.base.registry import lookup
 from olmo_train.config import RunConfig
-from olmo_train.config.schema import convert
-
-if TYPE_CHECKING:
-    from olmo_train.train.trainer import Trainer
+from olmo_train.config.plugins import construct
 
 
 class Callback:
-    """Every method is called on every rank, so it may use collectives."""
+    """The base of a user's callback. Every method is called on every rank, so it may use collectives.
+
+    `trainer` is the `olmo_train.Trainer`, which imports this module and so cannot be named in it.
+    """
 
     @cached_property
     def state(self) -> dict[str, Any]:
         """JSON values. Rank 0's are saved with each checkpoint, and all ranks get them at a resume or a rollback."""
         return {}
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Any) -> None:
         """Called before the first step of a job, with `state` restored."""
 
-    def before_update(self, trainer: "Trainer") -> None:
+    def before_update(self, trainer: Any) -> None:
         """Called once a step, when the gradients are complete and not yet measured or clipped."""
 
-    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+    def on_log(self, trainer: Any, row: dict[str, Any]) -> None:
         """Called for a logged step, before the next one begins. It may add numbers to the row."""
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Any) -> None:
         """Called when a job has finished or stopped, after its last save."""
-
-
-def _construct(name: str, options: dict[str, Any]) -> Callback:
-    make = lookup("callback", name)
-    signature = inspect.signature(make)
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        raise UserError(f"the callback {name!r} takes {signature}: {error}") from None
-    for key, parameter in signature.parameters.items():
-        if key in options and parameter.annotation in (int, float, bool, str):
-            options[key] = convert(parameter.annotation, options[key], f"{key} of the callback {name!r}")
-    callback = make(**options)
-    require(isinstance(callback, Callback), f"the callback {name!r} must be a subclass of olmo_train.Callback")
-    return callback
 
 
 class Callbacks(dict[str, Callback]):
@@ -57,9 +40,14 @@ class Callbacks(dict[str, Callback]):
 
     def __init__(self, config: RunConfig) -> None:
         seen = Counter[str]()
-        for entry in copy.deepcopy(config.callbacks):
-            seen[name := entry.pop("name").lower()] += 1
-            self[name if seen[name] == 1 else f"{name}#{seen[name]}"] = _construct(name, entry)
+        for entry in config.callbacks:
+            name = entry["name"].lower()
+            callback = construct("callback", entry)
+            require(isinstance(callback, Callback), f"the callback {name!r} must be a subclass of olmo_train.Callback")
+
+            seen[name] += 1
+            label = name if seen[name] == 1 else f"{name}#{seen[name]}"
+            self[label] = callback
         self._initial_states = self.states()
 
     def call(self, method: str, *arguments: Any) -> None:
@@ -69,7 +57,8 @@ class Callbacks(dict[str, Callback]):
     def implement(self, method: str) -> bool:
         """Return whether any callback has its own version of this method."""
         default = getattr(Callback, method)
-        return any(getattr(getattr(each, method), "__func__", None) is not default for each in self.values())
+        bound_methods = [getattr(callback, method) for callback in self.values()]
+        return any(getattr(bound, "__func__", None) is not default for bound in bound_methods)
 
     def states(self) -> dict[str, Any]:
         """Return a copy of each one's state, as a resume will find it."""

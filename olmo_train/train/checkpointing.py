@@ -47,9 +47,11 @@ class Checkpointing:
     def open(self, lease: Lease) -> None:
         start = self.start
         self.lease = lease
-        self._changes = [*(start.manifest.changes if start.manifest else []), *start.changes]
+        earlier_changes = start.manifest.changes if start.manifest else []
+        self._changes = [*earlier_changes, *start.changes]
         self._has_saved_origin = False
         self._finished_at = self._last_finish()
+
         # Whether the seed and today's config give the weights that the run began with.
         self.from_seed = start.manifest.from_seed if start.manifest else not self._config.load_path
         if start.manifest and any(map(_affects_initial_weights, start.changes)):
@@ -116,16 +118,18 @@ class Checkpointing:
         self._saved_row = unlogged.stored() if unlogged else {}
         self.writer.save(self._manifest(progress), after_commit)
         self.saved_step = progress.step
-        self._has_saved_origin |= progress.step == progress.origin
+        if progress.step == progress.origin:
+            self._has_saved_origin = True
 
     def _manifest(self, progress: Progress) -> Manifest:
         config = self._config
         step = self._step
         tokenizer = self.start.tokenizer
-        plain = config.to_dict() if config.plugins or config.extra else {}
+        saved_config = config.to_dict() if config.plugins or config.extra else {}
         description = step.optimizer.describe()
         if step.split.pipeline:  # Each stage knows its own parameters.
             description = dict(ChainMap(*self._world.hosts.gather(description)))
+
         return Manifest(
             progress=progress,
             guard=step.guard.state(),
@@ -137,13 +141,13 @@ class Checkpointing:
             shards=step.mesh.layout.shards,
             replicas=step.mesh.layout.replicas,
             files={},
-            data=self._stream.fingerprint(),
+            data=self._stream.history,
             permanent=self._retention.permanent,
             changes=self._changes,
             peaks=dict(self._monitor.peaks),
             frozen=sorted(step.model.specs.keys() - step.split.trained_names),
-            plugins=plain.get("plugins", []),
-            extra=plain.get("extra", {}),
+            plugins=saved_config.get("plugins", []),
+            extra=saved_config.get("extra", {}),
             callbacks=self._callbacks.states(),
             optimizer_description=description,
             tokenizer_extras=tokenizer.extras if tokenizer else Extras(),
@@ -227,7 +231,9 @@ class Checkpointing:
         """Delete the checkpoints after `start`. A config change that came later now holds from `start` on."""
         step = start.progress.step
         tokens = start.progress.tokens
-        self._changes = [replace(c, step=step, tokens=tokens) if c.step > step else c for c in self._changes]
+        self._changes = [
+            replace(change, step=step, tokens=tokens) if change.step > step else change for change in self._changes
+        ]
         self._world.hosts.on_first(lambda: self._retention.after_rollback(step))
         self._world.hosts.on_first(lambda: write_changes(self.lease, self._changes))
 

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from olmo_train.base.errors import require
 from olmo_train.config import RunConfig
+from olmo_train.config.model import ModelConfig
 from olmo_train.job import hardware
 from olmo_train.model.attention import attend
 from olmo_train.model.masks import MAX_DENSE_POSITIONS, Mask, dense_mask, sparse_mask
@@ -20,45 +21,65 @@ def _output_and_gradients(kernel: Callable[..., Tensor], mask: Mask, *inputs: Te
     return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
 
 
-def attention_error(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool = False) -> Tensor:
-    """Return the largest relative error of the run's kernels against the math one in fp32, forward and backward."""
-    # A rank's own share of a long sequence is all that is known to fit.
-    model, seq = config.model, -(-config.data.seq_len // (config.parallel.context * config.parallel.tensor))
+def _random_inputs(model: ModelConfig, seq: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Return q, k, v and the output's gradient, (1, heads, seq, head size), with strided heads as in the model."""
     generator = torch.Generator().manual_seed(0)
-    # q, k, v and the output's gradient, in the layout that the model has: heads are strided.
-    inputs = [
+    return [
         torch.randn(1, seq, heads, model.head_size, generator=generator).to(device, dtype).transpose(1, 2)
         for heads in (model.n_heads, model.kv_heads, model.kv_heads, model.n_heads)
     ]
+
+
+def attention_error(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool = False) -> Tensor:
+    """Return the largest relative error of the run's kernels against the math one in fp32, forward and backward."""
+    model = config.model
+    # A rank's own share of a long sequence is all that is known to fit.
+    seq = -(-config.data.seq_len // (config.parallel.context * config.parallel.tensor))
+    inputs = _random_inputs(model, seq, dtype, device)
+
     # The math kernel stores every score, so it gets only the first positions.
-    n, group = min(seq, MAX_DENSE_POSITIONS), model.n_heads // model.kv_heads
-    inputs[3][:, :, n:] = 0
+    n_compared = min(seq, MAX_DENSE_POSITIONS)
+    output_gradient = inputs[-1]
+    output_gradient[:, :, n_compared:] = 0
+
     positions = torch.arange(seq, device=device)[None]
-    documents = positions * 3 // n if config.data.document_masking or packed else None
+    has_documents = config.data.document_masking or packed
+    documents = positions * 3 // n_compared if has_documents else None
 
     def compared_part(tensor: Tensor) -> Tensor:
-        """The first positions of the last key head, and of the query heads that share it."""
-        return tensor[:, -(group if tensor.shape[1] == model.n_heads else 1) :, :n].float()
+        """Return the first positions of the last key head, or of the query heads that share it."""
+        has_query_heads = tensor.shape[1] == model.n_heads
+        n_heads = model.n_heads // model.kv_heads if has_query_heads else 1
+        return tensor[:, -n_heads:, :n_compared].float()
+
+    def kernel_results(window: int | None, dense: Mask) -> list[list[Tensor]]:
+        """Return the output and the gradients of each kernel that the run may use with this window."""
+        is_plain_causal = documents is None and (window or seq) >= seq and config.parallel.context == 1
+        if is_plain_causal:
+            return [_output_and_gradients(attend, None, *inputs)]
+
+        first_positions = [tensor[:, :, :n_compared] for tensor in inputs]
+        results = [_output_and_gradients(attend, dense, *first_positions)]
+        if device.type == "cuda":
+            sparse = sparse_mask(1, positions[0], seq, documents, window)
+            results.append(_output_and_gradients(torch.compile(attend, dynamic=False), sparse, *inputs))
+        return results
 
     errors = []
-    for window in {model.sliding_window if model.slides(layer) else None for layer in range(model.n_layers)}:
-        dense = dense_mask(positions[:, :n], n, documents, window)
+    windows = {model.sliding_window if model.slides(layer) else None for layer in range(model.n_layers)}
+    for window in windows:
+        dense = dense_mask(positions[:, :n_compared], n_compared, documents, window)
         with sdpa_kernel(SDPBackend.MATH):
             expected = _output_and_gradients(attend, dense, *map(compared_part, inputs))
-        if documents is None and (window or seq) >= seq and config.parallel.context == 1:
-            results = [_output_and_gradients(attend, None, *inputs)]
-        else:
-            results = [_output_and_gradients(attend, dense, *(tensor[:, :, :n] for tensor in inputs))]
-            if device.type == "cuda":
-                sparse = sparse_mask(1, positions[0], seq, documents, window)
-                results.append(_output_and_gradients(torch.compile(attend, dynamic=False), sparse, *inputs))
-        pairs = (pair for result in results for pair in zip(result, expected, strict=True))
-        errors += [(compared_part(got) - want).norm() / want.norm() for got, want in pairs]
+
+        for result in kernel_results(window, dense):
+            for got, wanted in zip(result, expected, strict=True):
+                errors.append((compared_part(got) - wanted).norm() / wanted.norm())
     return torch.stack(errors).max()
 
 
 def check_attention(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool = False) -> None:
-    """Some ROCm kernels have returned wrong values for custom masks and for a strided V, with no error."""
+    """Refuse kernels that are wrong. Some of ROCm's have been, with no error, for custom masks and a strided V."""
     error = float(attention_error(config, dtype, device, packed))
     require(
         error < (3e-2 if dtype == torch.bfloat16 else 2e-3),

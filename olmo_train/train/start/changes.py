@@ -40,7 +40,8 @@ _NO_EFFECT_ON_LEARNING = (
 
 def saved_config(checkpoint: "Checkpoint") -> RunConfig | None:
     """Returns the config that a checkpoint was saved with, if it loads. A key newer than the file gets its default."""
-    file, text = checkpoint.folder / CONFIG_FILE, checkpoint.read_file(CONFIG_FILE) or b""
+    file = checkpoint.folder / CONFIG_FILE
+    text = checkpoint.read_file(CONFIG_FILE) or b""
     try:
         return convert(RunConfig, parse_saved_config(text.decode(), str(file)))
     except UserError as error:
@@ -60,13 +61,14 @@ def changed_keys(old: RunConfig, new: RunConfig, progress: Progress) -> list[Cha
     # A resume refuses any real change of these, so a difference is a default that was spelled out.
     fixed = [f"model.{key}" for key in new.model.architecture() | new.model.context_settings()]
     before = without_secrets(hidden_like(asdict(old), asdict(new)))
-    return [
-        Change(progress.step, progress.tokens, key, was, now)
-        for key, (was, now) in differences(before, new.to_dict()).items()
-        if _meaning(was) != _meaning(now)
-        and not (key == "train.precision" and "auto" in (was, now))  # That follows the device, which may change.
-        and not any(fnmatchcase(key, pattern) for pattern in (*_NO_EFFECT_ON_LEARNING, *fixed))
-    ]
+
+    changes = []
+    for key, (was, now) in differences(before, new.to_dict()).items():
+        is_ignored = any(fnmatchcase(key, pattern) for pattern in (*_NO_EFFECT_ON_LEARNING, *fixed))
+        follows_the_device = key == "train.precision" and "auto" in (was, now)
+        if _meaning(was) != _meaning(now) and not is_ignored and not follows_the_device:
+            changes.append(Change(progress.step, progress.tokens, key, was, now))
+    return changes
 
 
 def changed_secrets(saved: Manifest, config: RunConfig) -> list[Change]:

@@ -130,13 +130,18 @@ class StartFinder:
         """Returns the checkpoint that a resume would now use, after every check but without loading a tensor."""
         self.hosts.on_first(lambda: check_version(self.run))
         start = StartFinder(self.config, self.stream, self.tokenizer, self.hosts).resume(damaged_steps=damaged_steps)
-        return start and self._completed(self._compared_with_config(start))
+        if start is None:
+            return None
+        return self._completed(self._compared_with_config(start))
 
     def resume(self, up_to: int | None = None, damaged_steps: Collection[int] = ()) -> Start | None:
         """Loads the run's newest intact checkpoint. Another job may be saving and deleting checkpoints meanwhile."""
         damaged = list(damaged_steps)
         damage = None
-        while (step := self.hosts.on_first(lambda: self._newest_step(up_to, damaged))) is not None:
+        while True:
+            step = self.hosts.on_first(lambda: self._newest_step(up_to, damaged))
+            if step is None:
+                break
             if damage:
                 warn(f"{damage}; falling back to an earlier checkpoint")
             try:
@@ -147,13 +152,17 @@ class StartFinder:
                 damage = error if self.hosts.on_first(partial(has_manifest, self.run, step)) else None
                 if damage:
                     damaged.append(step)
+
         require(len(damaged) == len(damaged_steps), f"{damage}, and {self.run} has no intact checkpoint to go on from")
         return None
 
     def _newest_step(self, up_to: int | None, damaged: Collection[int]) -> int | None:
         # Twice, because another job may replace the only checkpoint between the listing and the look inside.
-        steps = (step for _ in range(2) for step in each_saved_step(self.run, up_to) if step not in damaged)
-        return next(steps, None)
+        for _ in range(2):
+            for step in each_saved_step(self.run, up_to):
+                if step not in damaged:
+                    return step
+        return None
 
     def reset_state(self) -> None:
         assert self.model and self.optimizer
@@ -161,10 +170,11 @@ class StartFinder:
         self.optimizer.reset()
 
     def begin(self) -> Start:
-        """Expects the model and the optimizer as they are when new."""
+        """Starts a new run, from `load_path` or from the seed. The model and the optimizer must be as when new."""
         theirs = self.hosts.on_first(lambda: newest_olmo_core_step(self.run))  # Its folders have the names of ours.
         require(not theirs, f"{self.run} holds OLMo-core's checkpoints; use another save_folder, and it as load_path")
         self.hosts.on_first(lambda: check_folder_is_free(self.run, self.config))
+
         if self.config.load_path:
             return use_weights(self.config.load_path, self._begin_from, self.hosts)
         require(self.config.load_data_position is not True, "load_data_position needs a load_path")
@@ -183,10 +193,11 @@ class StartFinder:
         if folder.name != f"step{saved.progress.step}":
             raise UserError(f"{folder} holds step {saved.progress.step}; to start from it, use it as load_path")
 
-        changes = differences(
-            _identity(saved.seed, saved.model, saved.optimizer), _identity(config.seed, config.model, config.optim.name)
-        )
+        theirs = _identity(saved.seed, saved.model, saved.optimizer)
+        ours = _identity(config.seed, config.model, config.optim.name)
+        changes = differences(theirs, ours)
         require(not changes, f"{self.run} holds another run: {_describe(changes)}. Use another save_folder")
+
         change = None if config.data.allow_change or is_rollback else self.stream.change_since(saved.data)
         require(
             not change,
@@ -217,8 +228,10 @@ class StartFinder:
         self._packed_before = [packing for packing in packings if packing]
 
         start.data_history = self.hosts.on_first(lambda: self.stream.continued(saved.data, progress.furthest_position))
-        of_sources = self.stream.source_changes_since(saved.data)
-        if phrases := [phrase for phrase in (self.stream.change_since(saved.data), *of_sources) if phrase]:
+        phrases = self.stream.source_changes_since(saved.data)
+        if change := self.stream.change_since(saved.data):
+            phrases.insert(0, change)
+        if phrases:
             require_unseen_samples(start.data_history, config.data.allow_change)
             start.changes.append(Change(progress.step, progress.tokens, "data", None, "; ".join(phrases)))
         if not old:
@@ -238,7 +251,8 @@ class StartFinder:
         progress = start.progress
 
         extension = self._go_on_with_changes(start, saved, old)
-        if warning := extension and extension.resume_warning():
+        warning = extension.resume_warning() if extension else None
+        if warning:
             start.warnings.append(warning)
         start.refusal = start.refusal or dropped_extra(saved.model.extra, config)
 
@@ -246,8 +260,9 @@ class StartFinder:
         if old:
             decay_step = Plan(old, saved.epoch_size, progress).decay_step
             start.permanent = start.permanent.with_steps_of(old.checkpoint, decay_step, progress.step)
-        if (step := self.hosts.on_first(lambda: own_step_in_load_path(config))) is not None:
-            start.permanent = start.permanent.with_step(step)
+        loaded_step = self.hosts.on_first(lambda: own_step_in_load_path(config))
+        if loaded_step is not None:
+            start.permanent = start.permanent.with_step(loaded_step)
 
         ignored = self.hosts.on_first(lambda: ignored_load_keys(old, config, saved)) if old else []
         if ignored and progress.step == progress.origin:
@@ -329,5 +344,6 @@ class StartFinder:
         start.callbacks = saved.callbacks
 
         extension = self._go_on_with_changes(start, saved, self.hosts.on_first(lambda: saved_config(checkpoint)))
-        if warning := extension and extension.branch_warning():
+        warning = extension.branch_warning() if extension else None
+        if warning:
             start.warnings.append(warning)

@@ -34,17 +34,17 @@ def foreign_progress(weights: Weights, stream: Stream, advice: str) -> Progress:
     return progress
 
 
-def history_of(weights: Weights, goes_on: bool | str, stream: Stream) -> DataHistory:
-    """Returns the history of a stage that follows `weights`. `goes_on` is `load_data_position`."""
+def history_of(weights: Weights, load_data_position: bool | str, stream: Stream) -> DataHistory:
+    """Returns the history of a stage that follows `weights`."""
     if isinstance(weights, Checkpoint):
         saved = weights.manifest
         earlier = with_read_up_to(saved.data, saved.progress.furthest_position)
-    elif goes_on is True or (goes_on and _names_the_same_files(weights, stream)):
-        earlier = _foreign_history(weights, stream, must_have_begun=goes_on is True)
+    elif load_data_position is True or (load_data_position and _names_the_same_files(weights, stream)):
+        earlier = _foreign_history(weights, stream, must_have_begun=load_data_position is True)
     else:
         earlier = DataHistory()
     # What was seen is kept for the stages to come, even if this one does not go on from it.
-    return stream.new_history(replace(earlier, n_ignored=0 if goes_on else len(earlier.seen)))
+    return stream.new_history(replace(earlier, n_ignored=0 if load_data_position else len(earlier.seen)))
 
 
 def _olmo_config(weights: OlmoCheckpoint) -> dict[str, Any]:
@@ -106,11 +106,13 @@ def repeat_warnings(history: DataHistory, config: RunConfig, epoch_size: int) ->
     plan = Plan(config, epoch_size)
     era = history.eras[-1]
     counts = era.counts(plan.tokens_after(plan.final_step) // era.seq_len)
-    return [
-        f"source {source.name} will repeat data that load_path was trained on: {reason}"
-        for source, count in zip(era.sources, counts, strict=True)
-        if count and (reason := _why_it_repeats(history, source, count))
-    ]
+
+    warnings = []
+    for source, count in zip(era.sources, counts, strict=True):
+        reason = _why_it_repeats(history, source, count) if count else None
+        if reason:
+            warnings.append(f"source {source.name} will repeat data that load_path was trained on: {reason}")
+    return warnings
 
 
 def _why_it_repeats(history: DataHistory, source: SourceStart, count: int) -> str | None:
