@@ -90,6 +90,24 @@ def remade_plugin(history: DataHistory, source: SourceStart) -> Contents | None:
     return None
 
 
+def _kept_cursors(history: DataHistory, carried: list[SourceStart], contents: dict[str, Contents]) -> dict[str, Cursor]:
+    """Returns the cursor of each source that stays, by its new name. It keeps that even if it shares files."""
+    unclaimed = list(carried)
+    cursors: dict[str, Cursor] = {}
+
+    def claim(name: str, candidates: list[SourceStart]) -> None:
+        for source in candidates:
+            if name not in cursors and contents[name].has_samples_of(history.contents_of(source)):
+                cursors[name] = source.cursor
+                unclaimed.remove(source)
+
+    for name in contents:
+        claim(name, [source for source in unclaimed if source.name == name])
+    for name in contents:  # It may have been renamed.
+        claim(name, list(unclaimed))
+    return cursors
+
+
 def with_era(history: DataHistory, era: Era, contents: dict[str, Contents], position: int = 0) -> DataHistory:
     """Returns `history` with `era` from `position` on. Its sources, which it does not yet list, hold `contents`."""
     carried: list[SourceStart] = []
@@ -107,18 +125,12 @@ def with_era(history: DataHistory, era: Era, contents: dict[str, Contents], posi
     for name in contents:
         history, indices[name] = history.with_contents(contents[name])
 
-    # A source that stays keeps its own cursor, even if it shares files with another. It may have been renamed.
     cursors: dict[str, Cursor] = {}
-    for needs_same_name in (True, False):
-        for name in (name for name in contents if name not in cursors):
-            for source in carried:
-                is_named_right = source.name == name or not needs_same_name
-                if is_named_right and contents[name].has_samples_of(history.contents_of(source)):
-                    cursors[name] = replace(source.cursor, contents=indices[name])
-                    carried.remove(source)
-                    break
-    for name in (name for name in contents if name not in cursors):
-        cursors[name] = _next_cursor(history, era, name, indices[name], [*taken, *cursors.values()])
+    for name, cursor in _kept_cursors(history, carried, contents).items():
+        cursors[name] = replace(cursor, contents=indices[name])
+    for name in contents:
+        if name not in cursors:
+            cursors[name] = _next_cursor(history, era, name, indices[name], [*taken, *cursors.values()])
 
     era = replace(era, sources=[SourceStart(name, cursors[name]) for name in contents])
     ended = [
@@ -134,4 +146,5 @@ def with_mixes(era: Era, mixes: list[Mix], is_stage_start: bool) -> Era:
     begun = [mix for mix in era.mixes if mix.start < mixes[0].start]
     # A mix that goes on keeps its start, which decides how it interleaves.
     goes_on = begun and begun[-1].weights == mixes[0].weights and not is_stage_start
-    return replace(era, mixes=begun + (mixes[1:] if goes_on else mixes))
+    new = mixes[1:] if goes_on else mixes
+    return replace(era, mixes=begun + new)

@@ -98,7 +98,7 @@ class Cursor:
     @property
     def whole_passes(self) -> int:
         is_at_the_end = self.place == self.shuffle.size and not self.avoids
-        return self.shuffle.epoch + is_at_the_end
+        return self.shuffle.epoch + 1 if is_at_the_end else self.shuffle.epoch
 
     @property
     def passes(self) -> float:

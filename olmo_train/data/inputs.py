@@ -13,12 +13,14 @@ def open_stream(config: RunConfig) -> Stream:
 
 
 def find_tokenizer(config: RunConfig, files: list[TokenFile]) -> Tokenizer | None:
-    """The config's, or else the one that `prepare` left with the files."""
+    """Returns the config's tokenizer, or else the one that `prepare` left with the files."""
     prepared = tokenizer_of(files)
     if config.data.tokenizer is None:
         return prepared
+
     named = load_tokenizer(config.data.tokenizer)
     check_same_tokenizer(prepared, named, f"data.tokenizer ({config.data.tokenizer})")
+
     eos_id = config.data.eos_token_id
     if None not in (eos_id, named.eos_id) and eos_id != named.eos_id:
         warn(f"the config's eos_token_id is {eos_id}, but that of {config.data.tokenizer} is {named.eos_id}")
@@ -28,11 +30,13 @@ def find_tokenizer(config: RunConfig, files: list[TokenFile]) -> Tokenizer | Non
 
 
 def masking_eos_id(config: RunConfig, tokenizer: Tokenizer | None) -> int | None:
-    """The token that attention must not cross, if there is one."""
+    """Returns the token that attention must not cross, if there is one."""
     if not config.data.document_masking:
         return None
+
     eos_id = config.data.eos_token_id
-    eos_id = tokenizer.eos_id if eos_id is None and tokenizer else eos_id
+    if eos_id is None and tokenizer:
+        eos_id = tokenizer.eos_id
     require(eos_id is not None, "data.document_masking needs data.eos_token_id, or a tokenizer")
     require(eos_id in range(config.model.vocab_size), f"data.eos_token_id ({eos_id}) is outside the vocabulary")
     return eos_id

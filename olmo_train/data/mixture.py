@@ -20,23 +20,28 @@ class Blend:
         self._n_sources = len(weights)
 
     def _dealt_left(self, n: int, low: int, middle: int, high: int) -> int:
-        left, total = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+        """Returns how many of the first `n` samples of the sources [low, high) go to those before `middle`."""
+        left = self._sums[middle] - self._sums[low]
+        total = self._sums[high] - self._sums[low]
         return (2 * n * left + total) // (2 * total) if total else 0
 
     def pick(self, index: int) -> tuple[int, int]:
-        """The source of sample `index`, and how many samples that source gave before it."""
-        low, high = 0, self._n_sources
+        """Returns the source of sample `index`, and how many samples that source gave before it."""
+        low = 0
+        high = self._n_sources
         while high - low > 1:
             middle = (low + high) // 2
             before = self._dealt_left(index, low, middle, high)
             if self._dealt_left(index + 1, low, middle, high) > before:
-                index, high = before, middle
+                index = before
+                high = middle
             else:
-                index, low = index - before, middle
+                index -= before
+                low = middle
         return low, index
 
     def counts(self, n: int) -> list[int]:
-        """How many of the first `n` samples each source gives."""
+        """Returns how many of the first `n` samples each source gives."""
 
         def deal(n: int, low: int, high: int) -> list[int]:
             if high - low == 1:

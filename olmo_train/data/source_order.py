@@ -102,10 +102,12 @@ class _Pass:
         lasts = np.minimum(self.firsts[parts] + (starts + length - 1) // seq_len, self.firsts[parts + 1] - 1)
 
         is_read = np.zeros(len(parts), bool)
-        while len(asked := np.flatnonzero((samples <= lasts) & ~is_read)):
+        while True:
+            asked = np.flatnonzero((samples <= lasts) & ~is_read)
+            if not len(asked):
+                return is_read
             is_read[asked] = self._has_read(samples[asked])
             samples = samples + 1
-        return is_read
 
     def _has_read(self, samples: np.ndarray) -> np.ndarray:
         is_read = _places_of(samples, self.contents.n_samples, self.cursor.shuffle) < self.cursor.place
@@ -155,7 +157,7 @@ class _PlacesLeft:
         return found * n_places // min(n_places, n_blocks * _BLOCK)
 
     def __getitem__(self, number: int) -> int:
-        """`count_up_to` must have shown that there is such a place."""
+        """Returns the place that is left with this number. `count_up_to` must have shown that there is one."""
         if not self._pass:
             return self._cursor.place + number
         with _index_lock:

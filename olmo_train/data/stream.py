@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from olmo_train.base.errors import UserError, require
 from olmo_train.config.data import DataConfig
@@ -60,9 +59,6 @@ class Stream:
     def reader(self) -> ReadOptions:
         return self.read_options
 
-    def read(self, file: TokenFile, offset: int) -> Any:
-        return file.read(offset, self.config.seq_len, self.vocab_size, self.config.cache)
-
     def open_on_this_rank(self) -> None:
         for source in self.sources.values():
             source.open_on_this_rank()
@@ -84,10 +80,6 @@ class Stream:
         self._mixtures = [era.mixture() for era in history.eras]
         self._orders: dict[tuple[int, int], SourceOrder] = {}  # by era and source
         self._opened: dict[int, Source] = {}  # by the index of the history's contents
-
-    def fingerprint(self) -> DataHistory:
-        """Returns all that decides the stream, for a checkpoint."""
-        return self.history
 
     def new_history(self, earlier: DataHistory) -> DataHistory:
         """Returns the history of a run that begins at sample 0, after the stages that `earlier` has seen."""
@@ -112,7 +104,8 @@ class Stream:
         """Returns a mix for each of `data.stages`, given that `tokens` tokens lie before the sample `position`."""
         mixes = []
         for stage in self.config.stages:
-            samples_ahead = -((tokens - parse_tokens(stage.at)) // self.config.seq_len)
+            tokens_ahead = parse_tokens(stage.at) - tokens
+            samples_ahead = -(-tokens_ahead // self.config.seq_len)
             mixes.append(Mix(position + samples_ahead, [stage.weights.get(name, 0) for name in self.names]))
         return mixes
 
@@ -124,7 +117,10 @@ class Stream:
         ]
         mixes = [Mix(position, weights)]
         for mix in self._staged_mixes(position, tokens):
-            mixes = [*mixes, mix] if mix.start > position else [Mix(position, mix.weights)]
+            if mix.start > position:
+                mixes.append(mix)
+            else:  # That stage has begun.
+                mixes = [Mix(position, mix.weights)]
         return Era(self.seed, self.config.order, self.config.seq_len, self.epoch_size, [], mixes, tokens)
 
     def change_since(self, history: DataHistory) -> str | None:

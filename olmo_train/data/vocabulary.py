@@ -38,7 +38,11 @@ def _special_tokens_to_add(settings: dict[str, Any], known: set[str]) -> list[Ad
     """Returns the special tokens that the settings name without an id, and that are not in `known`."""
     listed = list(settings.get("additional_special_tokens") or [])
     named = [settings.get(f"{role}_token") for role in _ROLES]
-    missing = {text: token for token in named + listed if (text := token_text(token)) and text not in known}
+    missing = {}
+    for token in named + listed:
+        text = token_text(token)
+        if text and text not in known:
+            missing[text] = token
 
     # A pad or mask token alone is never part of a text, and the model has no row for it.
     in_texts = [settings.get("bos_token"), settings.get("eos_token"), *listed]
@@ -64,7 +68,8 @@ def add_tokens(engine: tokenizers.Tokenizer, settings: dict[str, Any]) -> bool:
     engine.add_tokens(new)
 
     for text, index in stated_ids.items():
-        if (actual := engine.token_to_id(text)) != index:
+        actual = engine.token_to_id(text)
+        if actual != index:
             warn(f"the tokenizer's settings give {text} the id {index}; here and in transformers, it gets {actual}")
     return bool(new)
 

@@ -46,7 +46,7 @@ def fit(config, meddle=None):
 
 def first_samples(trainer, count):
     samples = trainer.stream.samples(range(count))
-    return torch.tensor(np.array([trainer.stream.read(sample.file, sample.offset) for sample in samples], np.int64))
+    return torch.tensor(np.array([sample.read(trainer.stream.read_options).tokens for sample in samples], np.int64))
 
 
 class Run:
