@@ -18,7 +18,7 @@ from olmo_train.data.source import ReadOptions
 from olmo_train.data.tokenizer import Tokenizer, tokenizer_of
 from olmo_train.evaluation.scoring import Scorer
 from olmo_train.evaluation.text import TextSamples, is_text
-from olmo_train.plan.parameters import require_masked_attention
+from olmo_train.plan.parameters import require_separate_conversations
 
 
 class TokenSamples:
@@ -35,7 +35,7 @@ class TokenSamples:
 
         self._corpus.report_packing(key)
         if self.has_chats:
-            require_masked_attention(config.model, f"{key}, which holds conversations,")
+            require_separate_conversations(config.model, f"{key}, which holds conversations,")
         require(len(self), f"{key} has no file as long as data.seq_len ({seq_len})")
 
     def __len__(self) -> int:
