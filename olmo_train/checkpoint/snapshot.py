@@ -66,7 +66,7 @@ class Snapshot:
 
     def __init__(self, pieces: dict[str, Piece]) -> None:
         own = {name: piece.own_rows() for name, piece in pieces.items()}
-        self.places = {name: Region(rows.shape, rows.offsets, tuple(rows.local.shape)) for name, rows in own.items()}
+        self.regions = {name: Region(rows.shape, rows.offsets, tuple(rows.local.shape)) for name, rows in own.items()}
 
         tensors = {name: rows.local for name, rows in own.items()}
         header = _header(tensors)

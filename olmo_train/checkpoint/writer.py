@@ -112,7 +112,7 @@ class BackgroundWriter:
         """Returns once the state is copied to host memory. `after_commit` gets `manifest` with its files."""
         self.wait()
         for kind, pieces in self._state().items():
-            if pieces.keys() != self._snapshots[kind].places.keys():  # A plug-in's optimizer makes its state late.
+            if pieces.keys() != self._snapshots[kind].regions.keys():  # A plug-in's optimizer makes its state late.
                 self._snapshots[kind] = Snapshot(pieces)
             self._snapshots[kind].take(pieces)
         self._awaited.clear()
@@ -218,7 +218,7 @@ class BackgroundWriter:
         unique: dict[Region, Region] = {}
         regions = {}
         for kind, snapshot in self._snapshots.items():
-            regions[kind] = {name: unique.setdefault(region, region) for name, region in snapshot.places.items()}
+            regions[kind] = {name: unique.setdefault(region, region) for name, region in snapshot.regions.items()}
         return records, regions
 
     def _check_finite(self) -> None:

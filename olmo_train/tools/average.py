@@ -227,7 +227,7 @@ def _write(
         for name, piece in pieces.items():
             _fill_with_mean(shares, name, piece._replace(local=snapshot.views[name]))
         records = write_snapshot(snapshot, file_name("model", number), create)
-        stored.append((records, {"model": snapshot.places, "optim": {}}))
+        stored.append((records, {"model": snapshot.regions, "optim": {}}))
         del snapshot
 
     manifest = with_shares(_manifest([checkpoint.manifest for checkpoint, _ in shares]), stored)

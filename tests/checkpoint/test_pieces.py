@@ -32,7 +32,7 @@ def store(folder, tensors, parts, copies, version=2):
         files |= {f"{name}.sums": block_sums(files[name], FileRecord.of(files[name]).sha256)} if version == 2 else {}
         for name, data in files.items():
             (folder / name).write_bytes(data)
-        shares.append(({name: FileRecord.of(data) for name, data in files.items()}, {"model": snapshot.places}))
+        shares.append(({name: FileRecord.of(data) for name, data in files.items()}, {"model": snapshot.regions}))
     manifest = with_shares(read_manifest(locate(ROOT / "tests/stored/v1/run/step4")), shares)
     if version == 1:
         manifest.tensors, manifest.shards, manifest.replicas = {}, parts[0], copies
