@@ -99,6 +99,7 @@ class GuardState:
     bad_streak: int = 0
     recent_grad_norms: list[float] = field(default_factory=list)
     spike_streak: int = 0  # the last steps of `bad_streak` that were finite
+    audited_step: int | None = None  # the last that passed an audit, in a run that has them
 
 
 @dataclass(frozen=True)

@@ -81,8 +81,8 @@ class Retention:
         with _warning_on_failure("clear partial saves"):
             self._delete_unwanted()
 
-    def after_save(self, newest: int, return_to: int | None) -> None:
-        """Deletes what step `newest` has made unnecessary. `return_to` is the step that a rollback would need."""
+    def after_save(self, newest: int, return_steps: Collection[int]) -> None:
+        """Deletes what step `newest` has made unnecessary. A rollback or a failed audit needs `return_steps`."""
         self._complete.add(newest)
         self._saved_by_others.discard(newest)
         self._unwanted = (self._unwanted | self._damaged) - {newest}
@@ -92,7 +92,7 @@ class Retention:
         kept = {newest, *steps[: self._config.keep]}
         if self._config.keep is not None and self._origin != newest:
             kept -= {self._origin}
-        if return_to is not None:
+        for return_to in return_steps:
             not_later = [step for step in steps if step <= return_to]
             kept.update(not_later[:1])
 

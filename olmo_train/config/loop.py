@@ -56,6 +56,8 @@ class TrainConfig:
     """A folder or bucket that [keeps compiled kernels](performance.md#start-up). It holds code, so guard it."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes a GPU if torch sees one, and [refuses](cluster.md#the-device) a job whose GPUs torch cannot see."""
+    same_bits: bool = False
+    """Give [the same bits](same-bits.md) on any number of ranks. Every micro-batch then has `micro_batch_size` rows."""
 
     def __post_init__(self) -> None:
         require_positive("train", self, "global_batch_size", "micro_batch_size", "time_limit_minutes")
@@ -113,9 +115,11 @@ class GuardConfig:
     """Skipped steps in a row that cause a rollback, unless they are a lasting rise that comes with the data."""
     max_rollbacks: int = 3
     """After this many rollbacks, the run stops instead."""
+    audit_every: int | None = None
+    """At multiples of this step, ranks [check each other's gradients](same-bits.md#audits). It needs `same_bits`."""
 
     def __post_init__(self) -> None:
-        require_positive("guard", self, "spike_window", "max_bad_steps")
+        require_positive("guard", self, "spike_window", "max_bad_steps", "audit_every")
         require_positive("guard", self, "max_rollbacks", or_zero=True)
         require(self.spike_factor is None or self.spike_factor > 1, "guard.spike_factor must be above 1")
 

@@ -56,14 +56,20 @@ class Scorer:
         scorers = layout.data * layout.context
         stride = self.batch_size * scorers
 
-        mine = []
+        mine: dict[int, T] = {}
         for start in range(0, n_items, stride):
-            items = range(n_items)[start + mesh.fsdp_rank : start + stride : scorers]
-            mine += score(items or [0])[: len(items)]
+            of_all = range(n_items)[start : start + stride]
+            if self._split.exact:  # An item has the same neighbours in its batch on any number of ranks.
+                items = of_all[mesh.fsdp_rank * self.batch_size :][: self.batch_size]
+            else:
+                items = of_all[mesh.fsdp_rank :: scorers]
+            mine.update(zip(items, score(items or [0]), strict=False))
             self.on_batch()
 
-        by_scorer = self.world.hosts.gather(mine)[:: layout.tensor]
-        return [by_scorer[item % scorers][item // scorers] for item in range(n_items)]
+        results: dict[int, T] = {}
+        for theirs in self.world.hosts.gather(mine)[: scorers * layout.tensor : layout.tensor]:
+            results |= theirs
+        return [results[item] for item in range(n_items)]
 
     def token_losses(self, batch: Batch) -> Tensor:
         """Return the training loss of each token after the first: (samples, seq - 1), in fp64."""

@@ -22,9 +22,9 @@ _comparisons = itertools.count()
 
 
 class FaultyHostError(UserError):
-    """One host lacks what the others have, so the job may well work without it."""
+    """One host lacks what the others have, so the job may well work without it. `rank` is on it, if it is known."""
 
-    def __init__(self, message: str, rank: int = 0) -> None:
+    def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
 

@@ -89,7 +89,7 @@ def _is_a_devices_fault(error: Exception) -> bool:
 
 
 def is_a_hardware_fault(error: Exception) -> bool:
-    return is_an_echo(error) or _is_a_devices_fault(error)
+    return isinstance(error, FaultyHostError) or is_an_echo(error) or _is_a_devices_fault(error)
 
 
 def _when(step: int | None) -> str:
@@ -99,7 +99,8 @@ def _when(step: int | None) -> str:
 def failure_from(error: Exception, job: Job, step: int | None) -> Failure:
     """Return the failure that this rank's own error is."""
     if isinstance(error, FaultyHostError):
-        return Failure("device", str(error), error.rank, job.members[error.rank].host, step, exit_code=2)
+        host = None if error.rank is None else job.members[error.rank].host
+        return Failure("device", str(error), error.rank, host, step, exit_code=2)
     if isinstance(error, UserError):
         return Failure("mistake", str(error), job.rank, job.me.host, step, exit_code=2)
 

@@ -65,7 +65,9 @@ def parameters_at_once(parameter: Tensor, rows: int) -> int:
     return ranks * max(1, _STACK_ELEMENTS // parameter.numel())
 
 
-def orthogonalise_pieces(pieces: Tensor, like: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+def orthogonalise_pieces(
+    pieces: Tensor, like: Tensor, rows: int, dtype: torch.dtype, one_by_one: bool = False
+) -> Tensor:
     """Orthogonalise the matrices of n parameters that are split as `like` is, and return this rank's pieces.
 
     pieces: (n, *this rank's shape). A parameter is one matrix of `rows`, or a stack of them.
@@ -74,6 +76,9 @@ def orthogonalise_pieces(pieces: Tensor, like: Tensor, rows: int, dtype: torch.d
     def on_whole(stacks: Tensor) -> Tensor:
         columns = stacks.shape[-1]
         matrices = stacks.reshape(stacks.numel() // (rows * columns), rows, columns)
+        if one_by_one and len(matrices):  # A product's bits may depend on its batch, and on where it lies in memory.
+            alone = (matrix.clone(memory_format=torch.contiguous_format) for matrix in matrices.split(1))
+            return torch.cat([orthogonalise(matrix, dtype) for matrix in alone]).reshape(stacks.shape)
         return orthogonalise(matrices, dtype).reshape(stacks.shape)
 
     action: Callable[[Tensor], Tensor] = on_whole

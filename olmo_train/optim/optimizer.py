@@ -3,10 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -17,11 +20,14 @@ from olmo_train.config.optim import OptimConfig
 from olmo_train.optim.groups import Rates, rates_of, uses_muon
 from olmo_train.optim.muon import orthogonalise_pieces, parameters_at_once
 
+_VECTOR = 64  # a multiple of every CPU's vector length, in fp32 values
+
 
 class Optimizer(ABC):
     """What the trainer needs of an optimizer. It has no state for a frozen parameter, and never touches one."""
 
     state: dict[str, dict[str, Any]]  # by parameter
+    same_bits = False  # Whether a value's update must not depend on where its piece begins and ends.
 
     def __init__(self, config: OptimConfig, parameters: dict[str, Tensor], specs: dict[str, ParamSpec]) -> None:
         self.config = config
@@ -116,13 +122,25 @@ class AdamWAndMuon(Optimizer):
         names = [name for name in names if self.state[name]["exp_avg"].numel()]  # A rank may hold no rows.
         if not names:
             return
+        # For each parameter: the weights, the gradient and the two moments.
+        tensors = [
+            (local(self.parameters[name]), gradient, self.state[name]["exp_avg"], self.state[name]["exp_avg_sq"])
+            for name, gradient in zip(names, self.gradients(names), strict=True)
+        ]
+        with _in_whole_vectors(tensors) if self.same_bits and skip.is_cpu else nullcontext(tensors) as parts:
+            self._fused_adamw(parts, lr, weight_decay, clip_divisor, skip)
+
+    def _fused_adamw(
+        self, tensors: list[tuple[Tensor, ...]], lr: float, weight_decay: float, clip_divisor: Tensor, skip: Tensor
+    ) -> None:
+        weights, gradients, averages, squares = map(list, zip(*tensors, strict=True))
         adamw(
-            [local(self.parameters[name]) for name in names],
-            self.gradients(names),
-            [self.state[name]["exp_avg"] for name in names],
-            [self.state[name]["exp_avg_sq"] for name in names],
+            weights,
+            gradients,
+            averages,
+            squares,
             [],
-            list(self.n_updates.repeat(len(names)).unbind()),
+            list(self.n_updates.repeat(len(tensors)).unbind()),
             fused=True,
             grad_scale=clip_divisor,
             found_inf=skip,
@@ -138,17 +156,48 @@ class AdamWAndMuon(Optimizer):
     def _muon(self, names: list[str], rows: int, lr: float, clip_divisor: Tensor, skip: Tensor) -> None:
         first = self.parameters[names[0]]
         beta = self.config.muon_momentum
+        lerp = _lerp_in_steps if self.same_bits else Tensor.lerp_
 
         # Nesterov momentum. A skipped step moves it by nothing.
         directions = torch.stack(self.gradients(names)).div_(clip_divisor).masked_fill_(skip, 0)
         for name, direction in zip(names, directions, strict=True):
-            momentum = self.state[name]["momentum"].lerp_(direction, (1 - beta) * ~skip)
-            direction.lerp_(momentum, beta)
+            momentum = lerp(self.state[name]["momentum"], direction, (1 - beta) * ~skip)
+            lerp(direction, momentum, beta)
 
-        updates = orthogonalise_pieces(directions, first, rows, self.dtype)
+        updates = orthogonalise_pieces(directions, first, rows, self.dtype, one_by_one=self.same_bits)
         size = 0.2 * math.sqrt(max(rows, first.shape[-1]))  # gives the update the RMS that AdamW's typically has
         for name, update in zip(names, updates, strict=True):
             lr_scale, weight_decay = self.rates[name]
             rate = lr * lr_scale * ~skip
-            weight = local(self.parameters[name])
-            weight.mul_(1 - rate * weight_decay).addcmul_(update, rate, value=-size)
+            weights = local(self.parameters[name]).mul_(1 - rate * weight_decay)
+            if self.same_bits:
+                weights.sub_(update * (rate * size))
+            else:
+                weights.addcmul_(update, rate, value=-size)
+
+
+# A CPU kernel that multiplies and adds rounds once in a tensor's vectorised body, and twice in its tail. Where a shard
+# ends would then show in the bits. These two avoid that.
+
+
+def _lerp_in_steps(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    return start.add_((end - start).mul_(weight))
+
+
+@contextmanager
+def _in_whole_vectors(tensors: list[tuple[Tensor, ...]]) -> Iterator[list[tuple[Tensor, ...]]]:
+    """Yield each group of tensors as views of their bodies, and padded copies of their tails, which are copied back."""
+    bodies = []
+    tails = []
+    for group in tensors:
+        flat = [tensor.view(-1) for tensor in group]
+        cut = len(flat[0]) - len(flat[0]) % _VECTOR
+        if cut:
+            bodies.append(tuple(tensor[:cut] for tensor in flat))
+        if cut < len(flat[0]):
+            tails.append([tensor[cut:] for tensor in flat])
+
+    padded = [tuple(F.pad(tail, (0, _VECTOR - len(tail))) for tail in group) for group in tails]
+    yield [*bodies, *padded]
+    for tail, copy in zip(chain(*tails), chain(*padded), strict=True):
+        tail.copy_(copy[: len(tail)])

@@ -21,7 +21,8 @@ from olmo_train.model.transformer import ForwardPass, Text, Transformer
 from olmo_train.model.trial import NO_EXTRAS, BlockExtras
 from olmo_train.parallel.collectives import mix_in
 from olmo_train.parallel.context import ContextSplit
-from olmo_train.parallel.data import free_whole_weights, shard_weights
+from olmo_train.parallel.data import free_whole_weights, shard_weights, units_of
+from olmo_train.parallel.exact_gradients import ExactGradients
 from olmo_train.parallel.expert import experts_set_apart, split_experts
 from olmo_train.parallel.mesh import Mesh
 from olmo_train.parallel.pipeline import Pipeline
@@ -40,6 +41,12 @@ class SplitModel:
     trained_names: list[str]  # of the parameters that are not frozen
     frozen_buffers: frozenset[str]
     block_losses: list[str]
+    exact: ExactGradients | None = None  # Under `same_bits`, it sums the gradients in FSDP's place.
+
+    @property
+    def averaged_over(self) -> int:
+        """What FSDP divides the gradients by. Their sum is wanted, so each loss is multiplied by it."""
+        return 1 if self.exact else self.mesh.layout.data * self.mesh.layout.context
 
     def infer(
         self,
@@ -56,12 +63,14 @@ class SplitModel:
 
     def finish_gradients(self) -> None:
         """Correct what FSDP's reductions leave out."""
+        if self.exact:
+            self.exact.finish()
         if self.pipeline:
             self.pipeline.sum_tied_gradients()
 
         # FSDP has averaged the experts' gradients over tensor / expert times as many ranks as the others'.
         layout = self.mesh.layout
-        if layout.has_experts and layout.tensor != layout.expert:
+        if layout.has_experts and layout.tensor != layout.expert and not self.exact:
             apart = [experts for _, block in self.model.each_block() if (experts := experts_set_apart(block))]
             for parameter in (parameter for experts in apart for parameter in experts.parameters()):
                 if parameter.grad is not None:
@@ -84,6 +93,7 @@ def build_model(
     float8: bool = False,
     is_frozen: Callable[[str], bool] = lambda name: False,
     extras: BlockExtras = NO_EXTRAS,
+    same_bits: bool = False,
 ) -> SplitModel:
     """Return this rank's part of the model. Training and pipelines need the `extras` of a plug-in's blocks."""
     device = mesh.world.device
@@ -117,7 +127,11 @@ def build_model(
     tables = [table for table in (model.rope, model.window_rope) if table is not None]
     nn.ModuleList([*roots, *tables]).to_empty(device=device)
     materialise(model)
-    return SplitModel(model, mesh, context, pipeline, trained_names, frozen_buffers, extras.losses)
+
+    exact = None
+    if same_bits:
+        exact = ExactGradients([units_of(root, mesh) for root in roots], config.n_parameters, dtype, compiled)
+    return SplitModel(model, mesh, context, pipeline, trained_names, frozen_buffers, extras.losses, exact)
 
 
 def _prepare_block(block: nn.Module, parts: dict[str, Part], mesh: Mesh, *, recomputes: bool, compiled: bool) -> None:

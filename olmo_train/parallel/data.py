@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from olmo_train.parallel.expert import experts_set_apart
@@ -39,6 +40,17 @@ def shard_weights(root: Any, mesh: Mesh, dtype: torch.dtype, reshard: bool) -> N
         from olmo_train.parallel.gloo import use_direct_collectives
 
         use_direct_collectives(root)
+
+
+def units_of(root: Any, mesh: Mesh) -> list[tuple[nn.Module, DeviceMesh]]:
+    """Return the FSDP units that `shard_weights` made, with their meshes, in the order of the backward pass."""
+    units = [(root.head, mesh.weights)] if root.head is not None else []
+    for block in reversed(root.blocks):
+        experts = experts_set_apart(block)
+        if experts and mesh.expert_weights:
+            units.append((experts, mesh.expert_weights))
+        units.append((block, mesh.weights))
+    return [*units, (root, mesh.weights)]
 
 
 def set_gradient_sync(model: nn.Module, is_last_micro_batch: bool, reshard: bool) -> None:

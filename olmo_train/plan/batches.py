@@ -28,6 +28,12 @@ def rank_share(indices: Sequence[int], rank: int, ranks: int) -> Sequence[int]:
     return indices[start : start + size]
 
 
+def dealt_share(indices: Sequence[int], rank: int, ranks: int, size: int) -> list[int]:
+    """Return this rank's samples under `same_bits`: the batch's micro-batches are dealt out in turn."""
+    starts = range(rank * size, len(indices), ranks * size)
+    return [index for start in starts for index in indices[start : start + size]]
+
+
 @cache
 def micro_batches(batch_size: int, ranks: int, at_most: int, interleaved_over: int = 0) -> MicroBatches:
     """Return the cheapest way to run a batch, where each pass costs as much as one more row."""
@@ -55,6 +61,12 @@ def _fills_rounds(count: int, pipeline_ranks: int) -> bool:
     return count % n_rounds == 0
 
 
-def micro_batches_on(layout: Layout, batch_size: int, at_most: int) -> MicroBatches:
+def micro_batches_on(layout: Layout, batch_size: int, size: int, is_exact: bool = False) -> MicroBatches:
+    """Return each rank's micro-batches: of at most `size` rows, or with `is_exact`, of just that many."""
     interleaved_over = layout.pipeline if layout.interleave > 1 else 0
-    return micro_batches(batch_size, layout.data, at_most, interleaved_over)
+    if not is_exact:
+        return micro_batches(batch_size, layout.data, size, interleaved_over)
+    count = -(-batch_size // (size * layout.data))
+    while interleaved_over and not _fills_rounds(count, interleaved_over):
+        count += 1
+    return MicroBatches(count, size)

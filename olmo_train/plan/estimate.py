@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +10,7 @@ from olmo_train.config import RunConfig
 from olmo_train.config.model import ModelConfig, chunk_tokens
 from olmo_train.config.part import Activations, Computing, Cost
 from olmo_train.parallel.layout import Layout
+from olmo_train.plan.batches import dealt_share, rank_share
 from olmo_train.plan.parameters import ParameterCounts
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class Setup:
     counts: ParameterCounts
     micro_batch_size: int = 1
     micro_batch_count: int = 1  # in a step at the full batch size
+    same_bits: bool = False
 
     @property
     def shards(self) -> int:
@@ -47,6 +50,12 @@ class Setup:
         """The size of an activation, and of a gathered weight."""
         return 2 if self.bf16 else 4
 
+    def share(self, samples: Sequence[int], data_rank: int) -> Sequence[int]:
+        """Return a data rank's part of a step's samples."""
+        if self.same_bits:
+            return dealt_share(samples, data_rank, self.layout.data, self.micro_batch_size)
+        return rank_share(samples, data_rank, self.layout.data)
+
     def recomputes(self, layer: int) -> bool:
         """Return whether this block is recomputed. Those are evenly spaced, so every pipeline stage has its share."""
         return math.ceil((layer + 1) * self.recompute) > math.ceil(layer * self.recompute)
@@ -54,7 +63,7 @@ class Setup:
     def __str__(self) -> str:
         precision = "bf16" if self.bf16 else "fp32"
         compiling = "compiled" if self.compiled else "not compiled"
-        batches = f"micro-batches of at most {self.micro_batch_size}"
+        batches = f"micro-batches of {'exactly' if self.same_bits else 'at most'} {self.micro_batch_size}"
         return f"{self.layout}, {precision}, {compiling}, {batches}{describe_recomputing(self.recompute)}"
 
 
@@ -173,7 +182,7 @@ def memory_estimate(config: RunConfig, setup: Setup, pipeline_rank: int | None =
     # The peak is in the loss, in a block's backward pass, or in the last reduction.
     stored = _stored_activations(config, setup, held, per_token, pipeline_rank)
     passing = max(_in_the_loss(config, setup, held), _in_a_backward_pass(config, setup, held, per_token))
-    last_reduction = held.ends * (setup.value_bytes + 4)
+    last_reduction = held.ends * (3 * setup.value_bytes if setup.same_bits else setup.value_bytes + 4)
     return {
         "weights, gradients and moments": _sharded_state(config.model, setup, held),
         "gathered weights": _gathered_weights(setup, held),
@@ -198,6 +207,8 @@ def _sharded_state(model: ModelConfig, setup: Setup, held: Holding) -> int:
     n_parameters = model.n_parameters
     share = (_block_shards(setup, held) + held.ends / setup.shards) / n_parameters
     gradients = setup.counts.trained if setup.reshard else 0  # Or they are whole, among the gathered weights.
+    if setup.same_bits:  # Their sums are in fp64, and always sharded.
+        gradients = 2 * setup.counts.trained
     return int(4 * (n_parameters + setup.counts.moments + gradients) * share)
 
 
@@ -206,13 +217,13 @@ def _gathered_weights(setup: Setup, held: Holding) -> int:
     if setup.reshard:
         return ends
     blocks = held.blocks + held.all_experts
-    whole_gradients = 4 * (blocks + held.ends)
+    whole_gradients = 0 if setup.same_bits else 4 * (blocks + held.ends)
     return ends + setup.value_bytes * blocks + whole_gradients
 
 
 def _reduces_early(setup: Setup) -> bool:
     """Return whether an earlier micro-batch has left sharded gradients behind."""
-    return setup.reshard and setup.micro_batch_count > 1
+    return (setup.reshard or setup.same_bits) and setup.micro_batch_count > 1
 
 
 def _stored_activations(
@@ -232,7 +243,7 @@ def _stored_activations(
         receives = 2 * layout.interleave - held.n_ends
         return stored + setup.micro_batch_count * receives * tokens * stream
     if setup.reshard and not _reduces_early(setup):  # Each block's gradient then takes the place of its activations.
-        return max(0, stored - int(4 * _block_shards(setup, held)))
+        return max(0, stored - int((8 if setup.same_bits else 4) * _block_shards(setup, held)))
     return stored
 
 
@@ -252,7 +263,7 @@ def _in_the_loss(config: RunConfig, setup: Setup, held: Holding) -> int:
     # FSDP holds the latest gather's output and the latest reduction's input until the next one.
     if setup.reshard and setup.shards > 1:
         total += size * held.head
-    if _reduces_early(setup):
+    if _reduces_early(setup) and not setup.same_bits:
         total += 4 * held.head
     if setup.layout.tensor > 1:  # the gathered hidden state, and its gradient
         total += 3 * tokens * size * model.d_model
@@ -271,8 +282,12 @@ def _in_a_backward_pass(config: RunConfig, setup: Setup, held: Holding, per_toke
         of_a_token += per_token.kept
 
     of_a_weight = size  # its gradient
-    if setup.reshard:  # itself and the next block, the latest gather's output, and the reduction's input
-        of_a_weight += size * (3 if setup.shards > 1 else 2) + 4
+    if setup.reshard:  # itself, the next block, and the latest gather's output
+        of_a_weight += size * (3 if setup.shards > 1 else 2)
+    if setup.same_bits:  # what is sent and what arrives, of this block and the one before
+        of_a_weight += 3 * size
+    elif setup.reshard:  # the reduction's input
+        of_a_weight += 4
     tied_gradient = size * held.own_head if model.tie_embeddings else 0
     return _micro_batch_tokens(config, setup) * of_a_token + held.largest_block * of_a_weight + tied_gradient
 
@@ -291,6 +306,12 @@ class _Ring(NamedTuple):
         leaving = sent * (node_size // on_node) if on_node < self.ranks else 0
         return {"device": sent if on_node > 1 else 0, "node": leaving}
 
+    def all_to_all_traffic(self, node_size: int) -> dict[str, int]:
+        """Each device sends each other one its share directly, so a node's devices all use its network."""
+        on_node = min(self.ranks, max(1, self.ranks_on_a_node), node_size)
+        to_each = int(self.whole_bytes) // self.ranks
+        return {"device": to_each * (on_node - 1), "node": to_each * (self.ranks - on_node) * node_size}
+
 
 def _weight_rings(setup: Setup, held: Holding, node_size: int) -> dict[str, _Ring]:
     layout = setup.layout
@@ -298,16 +319,17 @@ def _weight_rings(setup: Setup, held: Holding, node_size: int) -> dict[str, _Rin
 
     def sharding(parameters: int, gathered_twice: int) -> int:
         """With resharding, all blocks but the last are gathered again for the backward pass."""
-        gather_and_reduce = (size + 4) * parameters
+        gather_and_reduce = (size if setup.same_bits else size + 4) * parameters
         if not setup.reshard:
             return gather_and_reduce
         return setup.micro_batch_count * (gather_and_reduce + size * gathered_twice)
 
+    summed = 8 if setup.same_bits else 4
     dense = held.blocks + held.ends
     rings = {
         "shard": _Ring(sharding(dense, held.blocks - held.block), layout.shards, node_size // layout.tensor),
         "replicate": _Ring(
-            2 * 4 * dense // layout.shards, layout.replicas, node_size // layout.tensor // layout.shards
+            2 * summed * dense // layout.shards, layout.replicas, node_size // layout.tensor // layout.shards
         ),
     }
     if held.experts:
@@ -317,7 +339,7 @@ def _weight_rings(setup: Setup, held: Holding, node_size: int) -> dict[str, _Rin
         on_a_node = max(layout.tensor, node_size // layout.expert)
         rings["expert shard"] = _Ring(sharding(experts, max(0, experts - held.experts)), shards, on_a_node)
         on_a_node = node_size // layout.expert // shards
-        rings["expert replicate"] = _Ring(2 * 4 * experts // shards, layout.expert_replicas, on_a_node)
+        rings["expert replicate"] = _Ring(2 * summed * experts // shards, layout.expert_replicas, on_a_node)
     return rings
 
 
@@ -345,6 +367,12 @@ def traffic_by_kind(
         **_weight_rings(setup, held, node_size),
     }
     traffic = {kind: ring.traffic(node_size) for kind, ring in rings.items()}
+    if setup.same_bits:
+        for kind, parameters in {"shard": held.blocks + held.ends, "expert shard": held.all_experts}.items():
+            if kind in rings:
+                gradients = rings[kind]._replace(whole_bytes=setup.micro_batch_count * setup.value_bytes * parameters)
+                for link, sent in gradients.all_to_all_traffic(node_size).items():
+                    traffic[kind][link] += sent
 
     if model.moe:  # An all-to-all is no ring: each device sends each other one its share.
         routes = model.moe.top_k * held.sparse_layers * (4 + 2 * setup.recompute)

@@ -10,7 +10,7 @@ from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.job.cards import Machine
-from olmo_train.parallel.layout import allowed_layouts
+from olmo_train.parallel.layout import allowed_layouts, divisors
 from olmo_train.plan.batches import micro_batches_on
 from olmo_train.plan.estimate import RECOMPUTED_SHARES, Setup, memory_estimate
 from olmo_train.plan.parameters import ParameterCounts, count_parameters, require_masked_attention
@@ -27,6 +27,8 @@ def choose_setup(config: RunConfig, machine: Machine, total_tokens: int) -> Setu
     if isinstance(config.parallel.shard_size, int) and config.parallel.strategy != "hsdp":
         warn(f"parallel.shard_size is for parallel.strategy: hsdp, and has no effect under {config.parallel.strategy}")
     _warn_of_blind_router(config.model)
+    can_audit = config.train.same_bits or not config.guard.audit_every
+    require(can_audit, "guard.audit_every needs train.same_bits: true. Without that, set guard.audit_every: null")
 
     compiled = _compiles(config, machine, total_tokens)
     if on_gpu and (problem := flex_problem(config, config.parallel.context, compiled)):
@@ -139,9 +141,28 @@ def uses_bf16(precision: str, native_bf16: bool) -> bool:
 def padding_notes(config: RunConfig, setup: Setup) -> Iterator[str]:
     """Yield a line for each batch size that does not fill its micro-batches on every rank."""
     for size in dict.fromkeys([*(stage.size for stage in config.train.batch_ramp), config.train.global_batch_size]):
-        rows = setup.layout.data * micro_batches_on(setup.layout, size, setup.micro_batch_size).rows
+        rows = setup.layout.data * micro_batches_on(setup.layout, size, setup.micro_batch_size, setup.same_bits).rows
         if rows > size:
-            yield f"A batch of {size} runs as {rows} rows, so {1 - size / rows:.1%} of the work is padding"
+            note = f"A batch of {size} runs as {rows} rows, so {1 - size / rows:.1%} of the work is padding"
+            yield note + _sizes_that_divide(setup, size) if setup.same_bits else note
+
+
+def _sizes_that_divide(setup: Setup, batch_size: int) -> str:
+    """Return how much of the cluster idles under `same_bits`, and the nearest numbers of ranks at which none would."""
+    layout = setup.layout
+    n_micro_batches = -(-batch_size // setup.micro_batch_size)
+    idle = 1 - n_micro_batches / (-(-n_micro_batches // layout.data) * layout.data)
+    if not idle:
+        return ""
+
+    fitting = [data for data in divisors(n_micro_batches) if data * layout.context % layout.expert == 0]
+    fewer = [data for data in fitting if data < layout.data][-1:]
+    more = [data for data in fitting if data > layout.data][:1]
+    nearest = " or ".join(str(data * layout.ranks // layout.data) for data in fewer + more)
+    advice = f", and would not on {nearest} ranks" if nearest else ""
+    return (
+        f". With {n_micro_batches} micro-batches of {setup.micro_batch_size}, {idle:.1%} of the cluster idles{advice}"
+    )
 
 
 def peak_bytes(config: RunConfig, setup: Setup) -> int:
@@ -154,6 +175,9 @@ def with_largest_micro_batch(config: RunConfig, setup: Setup, memory_bytes: floa
 
     def up_to(at_most: int) -> Setup:
         count, size = micro_batches_on(setup.layout, batch_size, at_most)
+        if setup.same_bits:
+            size = size if config.train.micro_batch_size == "auto" else min(at_most, batch_size)
+            count = micro_batches_on(setup.layout, batch_size, size, is_exact=True).count
         return replace(setup, micro_batch_size=size, micro_batch_count=count)
 
     def is_too_large(at_most: int) -> bool:
@@ -184,6 +208,7 @@ def _fit_to_memory(config: RunConfig, machine: Machine, compiled: bool, counts: 
         reshard = config.parallel.reshard and layout.pipeline == 1  # Or it would gather all for each micro-batch.
         for recompute in [False, True] if asked == "auto" else [asked]:
             setup = Setup(machine.device_type, bf16, compiled, recompute, reshard, layout, counts)
+            setup = replace(setup, same_bits=config.train.same_bits)
             setup = with_largest_micro_batch(config, setup, machine.memory_bytes)
 
             # Fewer blocks than all, if the same micro-batch then fits: a smaller one would cost more traffic.

@@ -89,7 +89,7 @@ def step_seconds(config: RunConfig, setup: Setup, card: Card, node_size: int) ->
     # FSDP's traffic hides behind the passes that it overlaps: all of them with resharding, and else
     # one backward pass.
     last_backward = 0 if layout.pipeline > 1 else 2 / 3 * compute / count
-    exposed = max(0, seconds["shard"] - (0.8 * compute if setup.reshard else last_backward))
+    exposed = max(0, seconds["shard"] - (0.8 * compute if setup.reshard or setup.same_bits else last_backward))
     exposed += max(0, seconds["replicate"] - last_backward)
 
     # Even hidden traffic takes cores and memory bandwidth from the products.
@@ -121,6 +121,10 @@ def _setups(config: RunConfig, base: Setup, machine: Machine) -> Iterator[Setup]
     largest = min(per_rank, limit)
     sizes = [largest >> halvings for halvings in range(largest.bit_length())]
     splits = {micro_batches_on(layout, batch_size, size) for size in sizes}
+    if base.same_bits:
+        asked = config.train.micro_batch_size  # It is part of such a run, so one that is given stays.
+        exact_sizes = {split.size for split in splits} if asked == "auto" else {min(asked, batch_size)}
+        splits = {micro_batches_on(layout, batch_size, size, is_exact=True) for size in exact_sizes}
 
     widths = [n for n in divisors(layout.shards) if n * layout.tensor >= machine.node_size]
     shardings = [replace(layout, shards=shards) for shards in widths or [layout.shards]]
@@ -163,6 +167,7 @@ def rank_plans(config: RunConfig, machine: Machine, card: Card) -> list[RankedPl
     plans = []
     for layout in _layouts(config, machine, compiled):
         base = Setup(machine.device_type, bf16, compiled, False, True, layout, counts)
+        base = replace(base, same_bits=config.train.same_bits)
         if frozen_stage_problem(config, base):
             continue
         setups = _setups(config, base, machine)

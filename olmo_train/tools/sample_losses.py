@@ -19,7 +19,7 @@ from olmo_train.job.world import join_world
 from olmo_train.parallel.build import build_model
 from olmo_train.parallel.layout import Layout
 from olmo_train.parallel.mesh import mesh_for
-from olmo_train.plan.parameters import require_masked_attention
+from olmo_train.plan.parameters import require_separate_conversations
 from olmo_train.plan.setup import uses_bf16
 from olmo_train.tools.inspection import read_step
 
@@ -41,7 +41,7 @@ def worst_samples_first(config: RunConfig, step: int, checkpoint: str) -> list[d
         require(tokens.max() < model.vocab_size, f"token {tokens.max()} is outside the vocabulary of {weights.name}")
         require(seq_len <= model.context, f"data.seq_len ({seq_len}) is longer than the context of {weights.name}")
         if batch.packed:
-            require_masked_attention(model, "scoring packed conversations")
+            require_separate_conversations(model, "scoring packed conversations")
         bf16 = uses_bf16(config.train.precision, survey(world).native_bf16)
         mesh = mesh_for(Layout(world.size, world.size), world, config.parallel.timeout)
         split = build_model(model, weights.seed, mesh, dtype=torch.bfloat16 if bf16 else torch.float32)

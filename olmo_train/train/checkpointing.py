@@ -105,15 +105,15 @@ class Checkpointing:
         self.writer.wait()  # The save before this one uses `retention` too.
 
         retention.permanent = retention.permanent.with_steps_of(self._config.checkpoint, plan.decay_step, progress.step)
-        return_to = self._return_step(progress)
+        return_steps = [step for step in (self._return_step(progress), self._trusted_step()) if step is not None]
         if progress.step >= plan.final_step:  # The final model, which an extension of the run must not delete.
             self._finished_at = progress.step
             retention.permanent = retention.permanent.with_step(progress.step)
-            return_to = None
+            return_steps = []
 
         def after_commit(written: Manifest) -> None:
             self.newest = written
-            retention.after_save(progress.step, return_to)
+            retention.after_save(progress.step, return_steps)
 
         self._saved_row = unlogged.stored() if unlogged else {}
         self.writer.save(self._manifest(progress), after_commit)
@@ -205,6 +205,15 @@ class Checkpointing:
         if self._has_saved_origin:
             self.writer.wait()
             self._world.hosts.on_first(lambda: self._retention.after_rollback(self.start.progress.origin - 1))
+
+    def _trusted_step(self) -> int | None:
+        """Return the last step that passed an audit, in a run that has them."""
+        return max(self._step.guard.audited_step, self._finished_at) if self._config.guard.audit_every else None
+
+    def drop_unaudited(self) -> None:
+        """Delete the checkpoints after the last audit that passed: a faulty device may have had a part in them."""
+        self.writer.wait()
+        self._world.hosts.on_first(lambda: self._retention.after_rollback(self._trusted_step() or 0))
 
     def _return_step(self, progress: Progress) -> int | None:
         """Return where a rollback would go from here. That is never before a final model, which it would delete."""

@@ -16,17 +16,23 @@ from olmo_train.plan.skips import after_rollback
 from olmo_train.train.checkpointing import Checkpointing
 from olmo_train.train.peers import Peers
 from olmo_train.train.start.finder import Start, StartFinder
+from olmo_train.train.step.audit import FailedAuditError
 from olmo_train.train.step.guard import Guard
 from olmo_train.train.undo import Undo
 
 
 @contextmanager
-def saving_on_error(undo: Undo, peers: Peers, save: Callable[[Progress], None]) -> Iterator[None]:
+def saving_on_error(
+    undo: Undo, peers: Peers, checkpoints: Checkpointing, save: Callable[[Progress], None]
+) -> Iterator[None]:
     """Call `save` before an error ends the job, if every rank still holds the whole state of one step."""
     undo.whole_at = None
     try:
         yield
     except LeaseLostError:
+        raise
+    except FailedAuditError:
+        checkpoints.drop_unaudited()
         raise
     except Exception as error:
         if is_a_hardware_fault(error):  # No state can be trusted, and no peer is sure to answer.

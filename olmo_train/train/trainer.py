@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from olmo_train.base.console import say, warn
@@ -25,7 +25,6 @@ from olmo_train.metrics.history import Row
 from olmo_train.metrics.monitor import Monitor, UnloggedRow, as_numbers
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.metrics.sinks import check_tensorboard
-from olmo_train.plan.batches import rank_share
 from olmo_train.plan.skips import with_skips
 from olmo_train.plan.steps import Plan
 from olmo_train.train.agenda import BY_SIGNAL, STOP_FILE, Agenda
@@ -112,7 +111,7 @@ class Trainer:
             return {}
 
         with self._running(started_at) as agenda:
-            with saving_on_error(self._undo, self._peers, partial(self._save_after_error, agenda)):
+            with saving_on_error(self._undo, self._peers, self._checkpoints, partial(self._save_after_error, agenda)):
                 self._begin(agenda)
                 self._train(agenda)
             watchdog.progress("saving")
@@ -177,11 +176,12 @@ class Trainer:
         with ledger.spending_on("data"):
             batch = next(self._batches or self._open_loader())
 
+        read_share = partial(self._read_first_micro_batch, self.progress)
         self.progress = self.plan.advance(self.progress)
         from_host = (requests or {}) | {"own_seconds": self._monitor.own_seconds()}
         with self._monitor.profiling(step):
             self._undo.is_mid_pass = True
-            outcome = self._step(batch, self.progress, self.plan, from_host)
+            outcome = self._step(batch, self.progress, self.plan, from_host, read_share)
 
         if compiles:
             hardware.release_garbage()
@@ -319,7 +319,7 @@ class Trainer:
         self.plan = Plan(self.config, self.stream.epoch_size, start.progress)
         self.stream.go_on_from(start.data_history)
         self._checkpoints.go_on_from(start)
-        self._step.guard.restore(start.guard)
+        self._step.guard.restore(start.guard, start.progress.step)
         self.callbacks.restore(start.callbacks)
         self._monitor.peaks = dict(start.manifest.peaks) if start.manifest else {}
         self._unlogged = UnloggedRow.stored_in(start.manifest)
@@ -348,10 +348,15 @@ class Trainer:
 
     def _open_loader(self) -> Iterator[Batch]:
         rank = self._step.mesh.data_rank
-        shares = (rank_share(samples, rank, self.setup.layout.data) for samples in self.plan.batches(self.progress))
+        shares = (self.setup.share(samples, rank) for samples in self.plan.batches(self.progress))
         self._loader = Loader(self.stream, shares)
         self._batches = agreed_batches(self._loader, self._peers) if self._peers.hosts.size > 1 else self._loader
         return self._batches
+
+    def _read_first_micro_batch(self, before_step: Progress, data_rank: int) -> Batch:
+        share = self.setup.share(next(self.plan.batches(before_step)), data_rank)
+        with closing(Loader(self.stream, iter([share[: self.setup.micro_batch_size]]))) as loader:
+            return next(loader)
 
     def _close_loader(self) -> None:
         if self._loader:

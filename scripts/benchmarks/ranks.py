@@ -24,6 +24,7 @@ from olmo_train import Callback, RunConfig, Trainer, register
 SHAPE = step.SHAPES["body"]
 RANKS, MICRO_BATCHES = 2, 2
 ROUND_STEPS = 5  # One of them is logged.
+SAME_BITS = f"{step.OURS}, same bits"
 PEERS = ["olmo-core, eager", "olmo-core, compiled"]
 
 
@@ -108,7 +109,8 @@ def _fit_olmo_core(config: RunConfig, compiled: bool, rounds: Rounds) -> None:
 
 
 def _fit(name: str, tree: dict[str, Any]) -> None:
-    if name == step.OURS:
+    if name.startswith(step.OURS):
+        tree["train"]["same_bits"] = name == SAME_BITS
         _fit_ours(tree, Rounds())
     else:
         _fit_olmo_core(RunConfig.from_dict(tree), "compiled" in name, Rounds())
@@ -143,7 +145,7 @@ def _finish_round(job: subprocess.Popen[bytes]) -> tuple[float, int]:
 
 
 def _time_rounds(tree: dict[str, Any], rounds: int) -> dict[str, list[tuple[float, int]]]:
-    results: dict[str, list[tuple[float, int]]] = {name: [] for name in [step.OURS, *PEERS]}
+    results: dict[str, list[tuple[float, int]]] = {name: [] for name in [step.OURS, SAME_BITS, *PEERS]}
     with ExitStack() as stack:
         jobs = {name: stack.enter_context(_launch(name, tree)) for name in results}
         for number in range(rounds):
@@ -183,6 +185,7 @@ def compare(precision: str, rounds: int) -> measure.Row:
         "memory_ratio": rows[step.OURS]["peak_memory_gb"] / rows[fastest]["peak_memory_gb"],
         "fastest_peer": fastest,
         "limit_share": least_seconds * max(rates[step.OURS]) / step_tokens,
+        "same_bits_time": measure.median_ratio(rates[step.OURS], rates[SAME_BITS]),
         "contenders": list(rows.values()),
     }
 

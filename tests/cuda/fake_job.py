@@ -170,7 +170,8 @@ class Watcher:
         if name == "c10d.send":
             self.sent[dist.get_rank(), dist.get_global_rank(group, args[2])] += size
         elif name == "c10d.alltoall_base_":
-            for other in set(dist.get_process_group_ranks(group)) - {dist.get_rank()} if self.routes else ():
+            is_muons = bool(args[3]) and not self.routes  # The estimate leaves those out.
+            for other in () if is_muons else set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
                 self.sent[dist.get_rank(), other] += size // group.size()
         else:
             self.sent[tuple(dist.get_process_group_ranks(group))] += rounds * size * (group.size() - 1) // group.size()

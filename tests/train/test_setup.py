@@ -72,5 +72,5 @@ def test_on_a_preset_the_7bs_network_traffic_does_not_grow_with_its_micro_batche
     (tmp_path / "run.yaml").write_text(f"extends: [olmo2-7b.yaml, hardware/{card}.yaml]")
     check = ("check", tmp_path / "run.yaml", "--offline", "--json", f"--card={card}", "--devices=64")
     facts = json.loads(cli(*check).out)
-    # A ring all-reduce of fp32 gradients over eight nodes.
-    assert facts["traffic_bytes"]["node"] == pytest.approx(2 * 4 * facts["parameters"] * 7 / 8)
+    # A ring all-reduce of fp64 gradients over eight nodes.
+    assert facts["traffic_bytes"]["node"] == pytest.approx(2 * 8 * facts["parameters"] * 7 / 8)

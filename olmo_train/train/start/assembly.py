@@ -57,6 +57,7 @@ def assemble(config: RunConfig) -> Assembly:
     split = _checked_model(config, setup, mesh, packed=stream.reader.has_chats)
     parameters: dict[str, Tensor] = dict(split.model.named_parameters())
     optimizer = build_optimizer(config.optim, parameters, split.model.specs, setup.dtype, config.extra)
+    optimizer.same_bits = setup.same_bits
     return Assembly(world, stream, tokenizer, setup, compile_cache, split, optimizer)
 
 
@@ -88,4 +89,5 @@ def _checked_model(config: RunConfig, setup: Setup, mesh: Mesh, packed: bool) ->
         float8=config.train.float8,
         is_frozen=lambda name: group_of(config.optim, name).frozen,
         extras=extras,
+        same_bits=setup.same_bits,
     )

@@ -27,7 +27,7 @@ CHANGES_FILE = "changes.jsonl"
 # Every other key affects learning, so a new key counts until it is listed here.
 _NO_EFFECT_ON_LEARNING = (
     *("run_name", "save_folder", "plugins", "parallel.*", "checkpoint.*", "eval.*", "log.*"),
-    *("train.stop_at", "train.time_limit_minutes", "train.micro_batch_size", "train.device"),
+    *("train.stop_at", "train.time_limit_minutes", "train.micro_batch_size", "train.device", "guard.audit_every"),
     *("train.compile", "train.compile_cache", "train.activation_checkpointing", "train.deterministic"),
     *("model.max_seq_len", "model.vocab_size"),  # They only limit what may be fed in.
     "load_*",  # A resume does not use them.

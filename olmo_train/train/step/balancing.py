@@ -9,6 +9,7 @@ from olmo_train.base.blocks import Routing
 from olmo_train.model.moe import mixture_in
 from olmo_train.parallel.build import SplitModel
 from olmo_train.train.step.auxiliary import with_loss
+from olmo_train.train.step.exact_sums import TokenMean
 
 
 class Balancing:
@@ -18,7 +19,7 @@ class Balancing:
         assert model.config.moe
         self._moe = model.config.moe
         self._layers = model.config.sparse_layers
-        self._layout = mesh.layout
+        self._split = split
         # The ranks among which a sequence is divided.
         self._sequence_groups = [group for group in (mesh.context, mesh.tensor and mesh.tensor.get_group()) if group]
 
@@ -33,7 +34,7 @@ class Balancing:
         """`n_tokens` counts those of the global batch that are not padding."""
         self._per_token = n_tokens.reciprocal()
         self._counts = n_tokens.new_zeros(len(self._layers), self._moe.n_experts)
-        self._totals = n_tokens.new_zeros(len(self._layers), 3)
+        self._totals = TokenMean((len(self._layers), 3), self._per_token, is_exact=bool(self._split.exact))
 
     def attach(self, x: Tensor, layer: int, routing: Routing, counted: Tensor) -> Tensor:
         """Return a block's output `x` with its router's losses attached. `counted` is false at this rank's padding."""
@@ -53,17 +54,16 @@ class Balancing:
         z = logits.logsumexp(dim=-1).square()
         entropy = torch.special.entr(chances.detach()).sum(dim=-1)
         totals = (torch.stack([balance, z, entropy]) * counted).sum(dim=(1, 2))
-        self._totals[row] += totals.detach()
+        self._totals.add(totals, row)
         if not (moe.balance_loss or moe.router_z_loss):
             return x
 
-        # FSDP averages the gradients over its ranks, and what is wanted is their sum.
-        scale = (self._per_token * self._layout.data * self._layout.context / len(self._layers)).float()
+        scale = (self._per_token * self._split.averaged_over / len(self._layers)).float()
         return with_loss(x, (moe.balance_loss * totals[0] + moe.router_z_loss * totals[1]) * scale)
 
     def sums(self) -> dict[str, Tensor]:
         """Return this rank's part of each layer's counts, and of its mean balance loss, z-loss and entropy."""
-        return {"expert_counts": self._counts, "router_means": self._totals * self._per_token}
+        return {"expert_counts": self._counts, "router_means": self._totals.result()}
 
     def update_biases(self, counts: Tensor, skip: Tensor) -> None:
         """Raise the bias of each expert that got less than its share of the global batch, and lower the others'."""

@@ -21,7 +21,12 @@ class Guard:
         self._early_in_a_stage = [range(start + 1, start + 1 + n_samples) for start in stage_starts]
         self.restore(GuardState())
 
-    def restore(self, state: GuardState) -> None:
+    def audits(self, step: int) -> bool:
+        return self.config.audit_every is not None and step % self.config.audit_every == 0
+
+    def restore(self, state: GuardState, step: int = 0) -> None:
+        """`step` is that of `state`. What was trained before audits were turned on is taken on trust."""
+        self.audited_step = step if state.audited_step is None else state.audited_step
         self.skipped_steps, self.bad_streak = state.skipped_steps, state.bad_streak
         self._spike_streak = state.spike_streak
         self._spike_streak_on_device = torch.tensor(state.spike_streak, device=self._device)
@@ -32,7 +37,8 @@ class Guard:
 
     def state(self) -> GuardState:
         norms = [norm for norm in self._window.tolist() if not math.isnan(norm)]
-        return GuardState(self.skipped_steps, self.bad_streak, norms, self._spike_streak)
+        audited_step = self.audited_step if self.config.audit_every else None
+        return GuardState(self.skipped_steps, self.bad_streak, norms, self._spike_streak, audited_step)
 
     def _data_explains_spikes(self, progress: Progress) -> bool:
         """Returns whether a streak of spikes that ends at this step would be a lasting rise, and no divergence.

@@ -18,6 +18,7 @@ from olmo_train.parallel.build import SplitModel
 from olmo_train.parallel.tensor import own_positions
 from olmo_train.train.step.auxiliary import BlockLosses
 from olmo_train.train.step.balancing import Balancing
+from olmo_train.train.step.exact_sums import MEAN_UNIT, TOTAL_UNIT, rounded
 
 
 class Divisors(NamedTuple):
@@ -35,7 +36,7 @@ class StepLosses:
         self.objective = objective
         self.fused = fused
         self.balancing = Balancing(split) if split.model.config.moe else None
-        self.in_blocks = BlockLosses(split.block_losses, split.mesh) if split.block_losses else None
+        self.in_blocks = BlockLosses(split) if split.block_losses else None
         self.times: list[tuple[Mark, Mark]] = []  # of the fused loss in this step, to find stragglers
         self._split = split
         self._is_fused = type(objective) is NextToken
@@ -55,11 +56,9 @@ class StepLosses:
         self._by_row: list[Tensor] = []
         self._divisors = divisors
 
-        # FSDP averages the gradients over its ranks, and what is wanted is their sum.
-        layout = self._split.mesh.layout
-        self._scale = (layout.data * layout.context / divisors.targets).float()
+        self._scale = (self._split.averaged_over / divisors.targets).float()
         if not self._is_fused:
-            self._objective_scale = (layout.data * layout.context / divisors.objective).float()
+            self._objective_scale = (self._split.averaged_over / divisors.objective).float()
         for inner in (self.balancing, self.in_blocks):
             if inner and divisors.tokens is not None:
                 inner.begin_step(divisors.tokens)
@@ -82,6 +81,8 @@ class StepLosses:
         divisor = self._divisors.targets
         if not self._is_fused:
             divisor = torch.stack([divisor, divisor, self._divisors.objective])
+        if self._split.exact:
+            return rounded(by_row.T / divisor, MEAN_UNIT).sum(dim=0), rounded(by_row[0], TOTAL_UNIT)
         return by_row.sum(dim=1) / divisor, by_row[0]
 
     def in_block_sums(self) -> dict[str, Tensor]:

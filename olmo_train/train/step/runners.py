@@ -1,12 +1,16 @@
 """Runs the forward and backward passes of a step's micro-batches: one after another, or through a pipeline."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from olmo_train.base.micro_batch import MicroBatch
+from olmo_train.model.transformer import ForwardPass
 from olmo_train.parallel.build import SplitModel
 from olmo_train.parallel.data import set_gradient_sync
 from olmo_train.train.step.losses import StepLosses
@@ -18,8 +22,12 @@ class Runner(ABC):
         self.losses = losses
         self.reshard = reshard
 
-    def run(self, batch: MicroBatch, size: int) -> None:
-        """Leave the gradient of the step's losses in the parameters, by micro-batches of `size` rows."""
+    def run(self, batch: MicroBatch, size: int, before_pass: Callable[[int, int], None]) -> None:
+        """Leave the gradient of the step's losses in the parameters, by micro-batches of `size` rows.
+
+        `before_pass` is given the micro-batch's number and the pipeline stage's, before each forward pass.
+        """
+        self._before_pass = before_pass
         context = self.split.context
         with context.splitting(batch) if context else nullcontext(batch) as own_positions:
             self._run(own_positions, size)
@@ -33,7 +41,8 @@ class Accumulation(Runner):
     def _run(self, batch: MicroBatch, size: int) -> None:
         model = self.split.model
         micro_batches = batch.split(size)
-        for micro in micro_batches:
+        for number, micro in enumerate(micro_batches):
+            self._before_pass(number, 0)
             set_gradient_sync(model, is_last_micro_batch=micro is micro_batches[-1], reshard=self.reshard)
             forward_pass = self.losses.forward_pass(micro)
             loss = model(micro.tokens, documents=micro.documents, positions=micro.positions, forward_pass=forward_pass)
@@ -54,11 +63,15 @@ class PipelineSchedule(Runner):
             self._schedule = self._new_schedule(batch.tokens[:size], count=rows // size)
 
         for stage in stages:
-            stage.make_pass = lambda **fields: self.losses.forward_pass(MicroBatch(**fields))
+            stage.make_pass = partial(self._make_pass, stage.index, itertools.count())
         # The schedule cuts each of these into micro-batches, for every stage.
         fields = {name: tensor for name, tensor in batch._asdict().items() if tensor is not None}
         first_input = [batch.tokens] if stages[0].receives is None else []
         self._schedule.step(*first_input, target=batch.targets, return_outputs=False, **fields)
+
+    def _make_pass(self, stage: int, numbers: Iterator[int], **fields: Any) -> ForwardPass:
+        self._before_pass(next(numbers), stage)  # A stage takes its micro-batches in order.
+        return self.losses.forward_pass(MicroBatch(**fields))
 
     def _new_schedule(self, tokens: torch.Tensor, count: int) -> Any:
         """Return a schedule for `count` micro-batches like `tokens`."""

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from olmo_train.base.micro_batch import IGNORED, MicroBatch
-from olmo_train.base.pieces import local, piece_of
-from olmo_train.base.torch_private import norms
+from olmo_train.base.pieces import local
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.config import RunConfig
 from olmo_train.config.model import chunk_tokens
 from olmo_train.data.loader import Batch
 from olmo_train.job.hardware import Mark
 from olmo_train.metrics.outcome import Outcome
+from olmo_train.model.building import keeping_buffers
 from olmo_train.model.loss import ChunkedLoss, chosen_token_loss
 from olmo_train.model.objective import build_objective
 from olmo_train.optim.optimizer import Optimizer
@@ -25,9 +25,11 @@ from olmo_train.parallel.feed import model_inputs
 from olmo_train.plan.batches import micro_batches_on
 from olmo_train.plan.estimate import Setup
 from olmo_train.plan.steps import Plan
+from olmo_train.train.step.audit import Audit, Checksums
 from olmo_train.train.step.buffers import ChangingBuffers
 from olmo_train.train.step.guard import Guard
 from olmo_train.train.step.losses import Divisors, StepLosses
+from olmo_train.train.step.norms import SquaredNorms
 from olmo_train.train.step.runners import Accumulation, PipelineSchedule, Runner
 
 
@@ -61,25 +63,35 @@ class TrainStep:
         runner = PipelineSchedule if split.pipeline else Accumulation
         self.runner: Runner = runner(split, self.losses, setup.reshard)
 
+        self._audit = Audit(self.mesh)
         self._buffers = ChangingBuffers(split)
-        self._squared_norms = _SquaredNorms(split, optimizer.parameters)
+        self._squared_norms = SquaredNorms(split, optimizer.parameters, setup.compiled, self._to_device)
         # All the ranks that work on one share of a batch hold its rows, and one of them counts those.
         self._counts_rows = not (self.mesh.pipeline_rank or self.mesh.context_rank or self.mesh.tensor_rank)
 
-    def __call__(self, batch: Batch, progress: Progress, plan: Plan, from_host: dict[str, list[float]]) -> Outcome:
+    def __call__(
+        self,
+        batch: Batch,
+        progress: Progress,
+        plan: Plan,
+        from_host: dict[str, list[float]],
+        read_share: Callable[[int], Batch],
+    ) -> Outcome:
         """Queue one step on the device, without waiting for it.
 
         `batch` is this rank's share. The numbers `from_host` are summed over the ranks with the step's own.
+        An audit calls `read_share` for another data rank's first micro-batch.
         """
-        self._seed_dropout(progress)
         buffers_before = self._buffers.snapshot()
 
         # Gradients
-        rows = self._accumulate_gradients(batch, plan.batch_size(progress.step))
+        rows = self._accumulate_gradients(batch, progress.step, plan.batch_size(progress.step), read_share)
         self._before_update()
 
         # One all-reduce gives every rank the same numbers, and so the same decision.
         sums = self._all_reduce(self._own_sums(batch, rows, from_host))
+        for name in sums.keys() & {"grad_squares", "weight_squares"}:
+            sums[name] = self._squared_norms.complete(sums[name])
         grad_norm = sums["grad_squares"].sum().sqrt()
         skip = self.guard.is_bad(progress, sums["loss"].sum(), grad_norm)
 
@@ -98,20 +110,62 @@ class TrainStep:
         sizes = {name: len(part) for name, part in sums.items()}
         return Outcome(progress, lr, sizes, values, self.losses.times, Mark(self.device))
 
-    def _accumulate_gradients(self, batch: Batch, global_batch_size: int) -> MicroBatch:
+    def _accumulate_gradients(
+        self, batch: Batch, step: int, global_batch_size: int, read_share: Callable[[int], Batch]
+    ) -> MicroBatch:
         """Give every trained parameter its gradient. Return the batch on the device, with its rows of padding."""
-        count, size = micro_batches_on(self.mesh.layout, global_batch_size, self.setup.micro_batch_size)
-        rows = model_inputs(batch, count * size, self.eos_id, self._to_device, counts=self.losses.needs_counted)
-        self.losses.begin_step(self._divisors(batch, rows, global_batch_size))
-        if batch.is_label is not None:  # Counted on the host, so that nothing waits for the device.
-            labels = [int(batch.is_label[row : row + size].sum()) for row in range(0, count * size, size)]
-            self.losses.fused.most_targets = max(labels)
+        setup = self.setup
+        count, size = micro_batches_on(setup.layout, global_batch_size, setup.micro_batch_size, setup.same_bits)
+        rows = self._on_device(batch, count * size)
+        divisors = self._divisors(batch, rows, global_batch_size)
 
-        self.runner.run(rows, size)
+        def checksums_of(data_rank: int) -> Checksums:
+            """Compute another rank's first micro-batch, and leave no trace of it."""
+            assert self.split.exact
+            theirs = read_share(data_rank)
+            self.split.exact.begin(1, only_checksum=True)
+            with keeping_buffers(self.model):
+                self._run_passes(theirs, self._on_device(theirs, size), size, divisors, step, data_rank)
+            return self.split.exact.checksums()
+
+        is_audited = self.guard.audits(step)
+        audited = checksums_of(self._audit.audited_share()) if is_audited else ()
+        if self.split.exact:
+            self.split.exact.begin(count, checksum=is_audited)
+        self._run_passes(batch, rows, size, divisors, step, self.mesh.data_rank)
+        if is_audited and self.split.exact:
+            self._audit.compare(self.split.exact.checksums(), audited, checksums_of, step, self.guard.audited_step)
+            self.guard.audited_step = step
+
         for parameter in self.optimizer.parameters.values():
             if parameter.grad is None:  # A plug-in may leave one unused.
                 parameter.grad = torch.zeros_like(parameter)
         return rows
+
+    def _on_device(self, batch: Batch, n_rows: int) -> MicroBatch:
+        return model_inputs(batch, n_rows, self.eos_id, self._to_device, counts=self.losses.needs_counted)
+
+    def _run_passes(
+        self, batch: Batch, rows: MicroBatch, size: int, divisors: Divisors, step: int, data_rank: int
+    ) -> None:
+        """Run the forward and backward passes of `rows`, which are `batch` on the device, as `data_rank` would."""
+        mesh = self.mesh
+        self.losses.begin_step(divisors)
+        n_targets = []
+        if batch.is_label is not None:  # Counted on the host, so that nothing waits for the device.
+            n_targets = [int(batch.is_label[row : row + size].sum()) for row in range(0, len(rows.tokens), size)]
+        if not self.setup.same_bits:
+            self._seed_dropout(f"{step}/{mesh.world.rank}")
+            self.losses.fused.most_targets = max(n_targets, default=None)
+
+        def before_pass(number: int, stage: int) -> None:
+            """Under `same_bits`, nothing in a pass may depend on which rank runs it, or on that rank's other passes."""
+            if self.setup.same_bits:
+                in_the_batch = number * mesh.layout.data + data_rank
+                self._seed_dropout(f"{step}/{in_the_batch}/{stage}/{mesh.context_rank}/{mesh.tensor_rank}")
+                self.losses.fused.most_targets = n_targets[number] if n_targets else None
+
+        self.runner.run(rows, size, before_pass)
 
     def _divisors(self, batch: Batch, rows: MicroBatch, global_batch_size: int) -> Divisors:
         """Count over the global batch. Where nothing can be masked, the counts are known without an all-reduce."""
@@ -176,41 +230,13 @@ class TrainStep:
         return dict(zip(parts, flat.split([part.numel() for part in parts.values()]), strict=True))
 
     def _to_device(self, array: np.ndarray) -> Tensor:
-        return _to_device(array, self.device)
+        """Copy an array to the device without waiting for it."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
-    def _seed_dropout(self, progress: Progress) -> None:
-        """Make masks a function of (seed, step, rank), so that a checkpoint needs no generator state."""
+    def _seed_dropout(self, place: str) -> None:
+        """Make masks a function of the seed and of `place`, so that a checkpoint needs no generator state."""
         model = self.config.model
         if model.dropout or model.embedding_dropout or model.attention_dropout or self.config.uses_plugins:
-            key = f"{self.config.seed}/dropout/{progress.step}/{self.mesh.world.rank}"
+            key = f"{self.config.seed}/dropout/{place}"
             torch.manual_seed(int.from_bytes(hashlib.sha256(key.encode()).digest()[:7]))
-
-
-class _SquaredNorms:
-    """Gives this rank's part of each trained parameter's squared norm, such that a sum counts each value once."""
-
-    def __init__(self, split: SplitModel, parameters: dict[str, Tensor]) -> None:
-        copies = {name: piece_of(parameter).copies for name, parameter in parameters.items()}
-        if split.pipeline and split.pipeline.is_tied and "embedding.weight" in copies:
-            copies["embedding.weight"] *= 2  # The first and the last stage both have it.
-        places = {name: place for place, name in enumerate(split.trained_names)}
-
-        device = split.mesh.world.device
-        self._size = len(places)
-        self._copies = _to_device(np.array(list(copies.values()), float), device)
-        self._places = _to_device(np.array([places[name] for name in parameters], np.int64), device)
-
-    def __call__(self, pieces: list[Tensor]) -> Tensor:
-        """`pieces` are this rank's, of the parameters or of their gradients. Other stages' entries are zero."""
-        if self._copies.is_cpu:  # By rows: over a whole large tensor, an fp32 sum drifts.
-            by_rows = [torch.linalg.vector_norm(piece, dim=-1) for piece in pieces]
-            squares = torch.stack([row_norms.double().square().sum() for row_norms in by_rows])
-        else:
-            squares = torch.stack(norms(pieces)).double().square()
-        return squares.new_zeros(self._size).index_put_((self._places,), squares * self._copies.reciprocal())
-
-
-def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to the device without waiting for it."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
