@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from olmo_train.base.errors import UserError, require
+from olmo_train.checkpoint.conditions import Conditions
 from olmo_train.checkpoint.progress import Change, GuardState, Progress
 from olmo_train.checkpoint.row_note import with_note
 from olmo_train.config.loop import CheckpointConfig
@@ -128,6 +129,7 @@ class Manifest:
     from_seed: bool = False  # whether the run is known to have begun with the seed's weights, and not with load_path's
     finished_at: int = 0  # the last step at which the run was complete, before any extension
     unlogged: dict[str, Any] = field(default_factory=dict)  # this step's row of metrics, if the save came before it
+    conditions: list[Conditions] = field(default_factory=list)  # what the bits depend on, each from its step on
 
     def __post_init__(self) -> None:
         if self.model.extra:  # It is being saved. Only a model with plug-ins has to find its secrets again.

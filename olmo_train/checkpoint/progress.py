@@ -115,6 +115,8 @@ class Change:
     def __str__(self) -> str:
         if self.key == "data":  # The files themselves, where `new` says how they differ.
             return on_one_line(f"the data has changed: {self.new}")
+        if self.key == "bits":  # What they depend on, likewise.
+            return on_one_line(f"the bits differ from an unbroken run's, from step {self.step + 1} on: {self.new}")
         return on_one_line(f"{self.key} was {_as_text(self.old)} and is now {_as_text(self.new)}")
 
 

@@ -13,7 +13,21 @@ from olmo_train.base.console import discard_output, write_or_drop
 from olmo_train.base.errors import UserError, escape_controls, redact
 from olmo_train.base.registry import import_plugins
 
-COMMANDS = "demo prepare check train inspect verify evaluate generate average export import-config report".split()  # noqa: SIM905
+COMMANDS = [
+    "demo",
+    "prepare",
+    "check",
+    "train",
+    "inspect",
+    "replay",
+    "verify",
+    "evaluate",
+    "generate",
+    "average",
+    "export",
+    "import-config",
+    "report",
+]
 
 
 class _Parser(argparse.ArgumentParser):

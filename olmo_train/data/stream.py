@@ -55,10 +55,6 @@ class Stream:
         self.contents = {name: source.fingerprint() for name, source in self.sources.items()}
         self.go_on_from(self.new_history(DataHistory()))
 
-    @property
-    def reader(self) -> ReadOptions:
-        return self.read_options
-
     def open_on_this_rank(self) -> None:
         for source in self.sources.values():
             source.open_on_this_rank()

@@ -18,6 +18,7 @@ from olmo_train.storage import LocalLocation, MissingError, StorageError
 METRICS_FILE = "metrics.jsonl"
 PEAK_LOSS = "train/CrossEntropyLoss_max"
 PEAK_GRAD_NORM = "optim/total_grad_norm_max"
+CHECKSUM = "run/weights_checksum"
 Row = dict[str, Any]
 
 _LOCAL_SECONDS = 0.2  # between writes

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from olmo_train.base.errors import UserError, require
+from olmo_train.checkpoint.conditions import Conditions, changes_of_bits
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.run_folder import probe_folder
 from olmo_train.config.spans import parse_span
@@ -17,9 +18,10 @@ from olmo_train.data.stream import Stream
 from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.interop.configs import RunConfig, model_comes_from_load_path
 from olmo_train.interop.hf.engines import engine_faults, exported_family
-from olmo_train.job.cards import CARDS, Machine
+from olmo_train.job.cards import CARDS, Machine, find_card
 from olmo_train.plan import estimate, setup
 from olmo_train.plan.parameters import count_parameters
+from olmo_train.plan.recorded import choose_recorded_setup, conditions_of, recorded_conditions
 from olmo_train.plan.steps import Plan
 from olmo_train.storage import LocalLocation, Location, locate
 from olmo_train.tools.planner import rank_plans
@@ -79,6 +81,8 @@ class Preflight:
             "tokens": None,
         }
         self._start_progress: Progress | None = None
+        self._recorded: Conditions | None = None
+        self._resumes = False
         self._tokenizer: Tokenizer | None = None
 
         stream = None if offline else self._open_everything()
@@ -179,6 +183,8 @@ class Preflight:
                 self.problems.append(start.refusal)
             tokenizer = start.tokenizer
             self._start_progress = start.progress
+            self._recorded = self._attempt(lambda: recorded_conditions(config))
+            self._resumes = start.manifest is not None
         elif not stream and config.load_path:
             load_path = config.load_path
             self._attempt(lambda: use_weights(load_path, lambda weights: weights.model))
@@ -255,12 +261,24 @@ class Preflight:
             f"no layout of this run fits {cluster.devices} × {cluster.card}; try more devices",
         )
 
+    def _note_changed_bits(self, chosen: estimate.Setup) -> None:
+        """List the change that `train` would announce. A login node's device, torch and threads say nothing of it."""
+        recorded = self._recorded
+        if not (recorded and self._resumes and self._start_progress):
+            return
+
+        card = self.cluster.card
+        device = card if card and find_card(recorded.device) != CARDS[card] else recorded.device
+        now = conditions_of(chosen, device, recorded.torch, threads=None, deterministic=None)
+        self.facts["changes"] += [asdict(change) for change in changes_of_bits([recorded], now, self._start_progress)]
+
     def _set_up(self) -> None:
         """Make the choices that `train` would make, by the same code."""
         config = self.config
         cluster = self.cluster
         machine = self.cluster.machine
-        chosen = setup.choose_setup(config, machine, self.facts["tokens"] or 0)
+        chosen = choose_recorded_setup(config, machine, self.facts["tokens"] or 0, self._recorded)
+        self._note_changed_bits(chosen)
         self.facts["padding"] = list(setup.padding_notes(config, chosen))
         if cluster.card is None:
             return

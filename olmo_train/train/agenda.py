@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from olmo_train.checkpoint.lease import Lease
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.config import RunConfig
+from olmo_train.config.loop import LogConfig
 from olmo_train.job import signals
 from olmo_train.plan.steps import Plan
 from olmo_train.storage import LocalLocation, StorageError
@@ -22,6 +23,11 @@ _STOP_REASONS = (BY_SIGNAL, "train.time_limit_minutes", f"the {STOP_FILE} file",
 
 def _seconds(minutes: float | None) -> float:
     return 60 * minutes if minutes else math.inf
+
+
+def is_logged(config: LogConfig, progress: Progress) -> bool:
+    """Return whether a step is logged in any case. So is one that evaluates, and a job's last."""
+    return progress.step == progress.origin + 1 or progress.step % config.every == 0
 
 
 class Agenda:
@@ -101,8 +107,7 @@ class Agenda:
         return is_due and bool(section.sets or section.tasks or section.downstream or section.evaluators)
 
     def logs(self, progress: Progress) -> bool:
-        """Return whether this step is logged in any case. So is one that evaluates, and a job's last."""
-        return progress.step == progress.origin + 1 or progress.step % self.config.log.every == 0
+        return is_logged(self.config.log, progress)
 
     def pauses(self, progress: Progress) -> bool:
         """Return whether the host waits for this step before it queues the next. A callback's `on_log` needs that."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from olmo_train.base.console import warn
+from olmo_train.checkpoint.conditions import Conditions, changes_of_bits, with_conditions
 from olmo_train.checkpoint.lease import Lease
 from olmo_train.checkpoint.manifest import CONFIG_FILE, Manifest, each_saved_step, saved_steps, step_folder
 from olmo_train.checkpoint.progress import Change, Progress
@@ -12,6 +13,7 @@ from olmo_train.checkpoint.reader import Checkpoint
 from olmo_train.checkpoint.retention import Retention
 from olmo_train.checkpoint.row_note import NOTE_FILE, encode_note
 from olmo_train.checkpoint.run_folder import UNWRITTEN_ROWS_FILE, write_run_config
+from olmo_train.checkpoint.segments import Origin, Segment, add_segment
 from olmo_train.checkpoint.state import model_pieces, saved_buffers
 from olmo_train.checkpoint.writer import BackgroundWriter
 from olmo_train.data.files.tokens import TOKENIZER_FILE
@@ -44,9 +46,14 @@ class Checkpointing:
         self.saved_step = start.progress.step if start.manifest else None
         self._saved_row = start.manifest.unlogged if start.manifest else {}  # what that checkpoint has yet to log
 
-    def open(self, lease: Lease) -> None:
+    def open(self, lease: Lease, conditions: Conditions) -> None:
         start = self.start
         self.lease = lease
+
+        earlier_conditions = start.manifest.conditions if start.manifest else []
+        self._conditions = with_conditions(earlier_conditions, conditions, start.progress.step)
+        start.changes += changes_of_bits(earlier_conditions, conditions, start.progress)
+
         earlier_changes = start.manifest.changes if start.manifest else []
         self._changes = [*earlier_changes, *start.changes]
         self._has_saved_origin = False
@@ -155,7 +162,13 @@ class Checkpointing:
             from_seed=self.from_seed,
             finished_at=self._finished_at,
             unlogged=self._saved_row,
+            conditions=self._conditions,
         )
+
+    def begin_segment(self, progress: Progress, origin: Origin | None = None) -> None:
+        """Record the config and the state with which the run goes on from here, for a replay."""
+        segment = Segment(self._config.to_yaml(), self._manifest(progress), origin)
+        self._world.hosts.on_first(lambda: add_segment(self.lease, segment))
 
     def _persist_metrics(self) -> dict[str, bytes]:
         """Write the metrics, so that no checkpoint outruns them. Return a file of the rows that the store refused."""
@@ -243,6 +256,7 @@ class Checkpointing:
         self._changes = [
             replace(change, step=step, tokens=tokens) if change.step > step else change for change in self._changes
         ]
+        self._conditions = with_conditions(self._conditions, self._conditions[-1], step)
         self._world.hosts.on_first(lambda: self._retention.after_rollback(step))
         self._world.hosts.on_first(lambda: write_changes(self.lease, self._changes))
 

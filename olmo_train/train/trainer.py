@@ -8,11 +8,12 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from olmo_train.base.console import say, warn
-from olmo_train.base.errors import require
+from olmo_train.base.errors import hide_secrets, redact, require
 from olmo_train.checkpoint.lease import Lease, holding_lease
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.checkpoint.retention import cancel_unfinished_writes
 from olmo_train.checkpoint.run_folder import probe_folder
+from olmo_train.checkpoint.segments import Origin
 from olmo_train.config import RunConfig
 from olmo_train.data.inputs import masking_eos_id
 from olmo_train.data.loader import Batch, Loader
@@ -21,19 +22,22 @@ from olmo_train.evaluation.scoring import Scorer
 from olmo_train.job import hardware, signals, watchdog
 from olmo_train.job.agreement import agree_on_config
 from olmo_train.job.world import Hosts
-from olmo_train.metrics.history import Row
+from olmo_train.metrics.history import CHECKSUM, Row
 from olmo_train.metrics.monitor import Monitor, UnloggedRow, as_numbers
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.metrics.sinks import check_tensorboard
+from olmo_train.parallel.exact_gradients import largest_exact_norm
 from olmo_train.plan.skips import with_skips
 from olmo_train.plan.steps import Plan
-from olmo_train.train.agenda import BY_SIGNAL, STOP_FILE, Agenda
+from olmo_train.train.agenda import BY_SIGNAL, STOP_FILE, Agenda, is_logged
 from olmo_train.train.callbacks import Callbacks
 from olmo_train.train.checkpointing import Checkpointing
+from olmo_train.train.checksum import WeightChecksum
 from olmo_train.train.peers import Peers, agreed_batches
 from olmo_train.train.recovery import load_before_bad_steps, saving_on_error
 from olmo_train.train.start.announce import announce
-from olmo_train.train.start.assembly import assemble
+from olmo_train.train.start.assembly import Assembly, assemble
+from olmo_train.train.start.conditions import present_conditions
 from olmo_train.train.start.finder import Start, StartFinder
 from olmo_train.train.start.free_folder import check_folder_is_free
 from olmo_train.train.step.guard import Guard
@@ -63,18 +67,19 @@ class Trainer:
         self.callbacks = Callbacks(config)
 
         # What the run computes with
-        built = assemble(config)
+        built = self._assemble()
         self.world = built.world
         self.stream = built.stream
         self.setup = built.setup
         self.model = built.split.model
         self.optimizer = built.optimizer
         self._compile_cache = built.compile_cache
+        self._checksum = WeightChecksum(built.split)
 
         # Where it starts: a checkpoint of its own, `load_path`, or the seed
         hosts = self.world.hosts
         self._starts = StartFinder(config, self.stream, built.tokenizer, hosts, self.model, self.optimizer)
-        start = self._starts.start()
+        start = self._find_start()
 
         # The step, and what happens between steps
         eos_id = masking_eos_id(config, start.tokenizer)
@@ -94,7 +99,18 @@ class Trainer:
         self._unread: deque[Outcome] = deque()  # the steps that are queued on the device
         self._unlogged: UnloggedRow | None = None
         self._has_failed = False
+        self._largest_exact_norm = largest_exact_norm(config.model.n_parameters) if self.setup.same_bits else math.inf
         self._go_to(start)
+
+    # A replay gets its data and its start in its own way.
+
+    def _assemble(self) -> Assembly:
+        return assemble(self.config)
+
+    def _find_start(self) -> Start:
+        return self._starts.start()
+
+    # The loop
 
     @watchdog.watching()
     def fit(self) -> Row:
@@ -133,11 +149,9 @@ class Trainer:
     def _train(self, agenda: Agenda) -> None:
         """Take steps until the agenda ends, pausing to evaluate, save or roll back."""
         guard = self._step.guard
-        checkpoints = self._checkpoints
 
         while not agenda.ends(self.progress.step):
-            # With a save in flight, the clock asks for no other: the run would only wait.
-            requests = agenda.requests(self.world.rank == 0 and not checkpoints.writer.is_busy())
+            requests = agenda.requests(self._may_save_by_the_clock())
             with self._undo.on_error(self.progress, callbacks_act=self.callbacks.implement("before_update")):
                 self._unread.append(self.train_step(requests))
 
@@ -182,6 +196,8 @@ class Trainer:
         with self._monitor.profiling(step):
             self._undo.is_mid_pass = True
             outcome = self._step(batch, self.progress, self.plan, from_host, read_share)
+            if is_logged(self.config.log, self.progress):  # Any other step that gets a row is followed by a pause.
+                self._checksum.queue(step)
 
         if compiles:
             hardware.release_garbage()
@@ -222,12 +238,23 @@ class Trainer:
         skipped = bool(numbers["skipped"][0])
         if skipped:
             warn(f"skipped step {step}: loss {numbers['loss'][0]:.4g}, gradient norm {numbers['grad_norm'][0]:.4g}")
+        else:
+            self._warn_of_inexact_sums(step, numbers["grad_norm"][0])
         guard.count(outcome.progress, skipped, math.isfinite(sum(numbers["loss"] + numbers["grad_norm"])))
 
         evaluates = is_pause and agenda.evaluates(step) and not guard.tripped_at
         if evaluates or agenda.logs(outcome.progress) or (is_pause and agenda.ends(step)):
-            row = self._monitor.row(outcome, numbers, {"optim/skipped_steps": guard.skipped_steps})
+            more = {"optim/skipped_steps": guard.skipped_steps, CHECKSUM: self._checksum.read(step)}
+            row = self._monitor.row(outcome, numbers, more)
             self._unlogged = UnloggedRow(row, evaluates)
+
+    def _warn_of_inexact_sums(self, step: int, grad_norm: float) -> None:
+        if grad_norm > self._largest_exact_norm:
+            self._largest_exact_norm = math.inf  # Once is enough.
+            warn(
+                f"the gradient of step {step}, of norm {grad_norm:.4g}, is too large to sum exactly: "
+                "from there on, other numbers of ranks may give other bits"
+            )
 
     def _log(self, agenda: Agenda) -> None:
         """Complete the row that waits, if one does, and log it. A stop during its evaluation leaves it waiting."""
@@ -271,6 +298,10 @@ class Trainer:
 
     # Saving and rolling back
 
+    def _may_save_by_the_clock(self) -> bool:
+        """Return whether this rank's clock may ask for a save. With one in flight, the run would only wait."""
+        return self.world.rank == 0 and not self._checkpoints.writer.is_busy()
+
     def _save_if_due(self, agenda: Agenda) -> None:
         if agenda.saves(self.progress.step) and self._checkpoints.saved_step != self.progress.step:
             self._save(agenda)
@@ -304,6 +335,7 @@ class Trainer:
 
         self._go_to(load_before_bad_steps(self.config, self.stream, guard, checkpoints, self._starts))
         self._monitor.rewind(self._logged_step())
+        checkpoints.begin_segment(self.progress)
         if self.progress.step == self.progress.origin:  # Back at the very beginning, so the callbacks begin again too.
             self._call_back("on_start")
 
@@ -401,12 +433,14 @@ class Trainer:
             agenda = Agenda(self.config, self.plan, started_at)
 
             with agenda.listening(lease, watch_folder=world.rank == 0):
-                checkpoints.open(lease)
+                checkpoints.open(lease, present_conditions(self.setup, world, self.config.train.deterministic))
                 self._peers = Peers(world.hosts)
                 self._has_failed = True
                 try:
                     announce(self.config, self.setup, world, self.stream, self.plan, checkpoints.start, self.progress)
                     world.hosts.on_first(lambda: self._open_monitor(lease))
+                    origin = None if checkpoints.start.manifest else self._origin(checkpoints.start)
+                    checkpoints.begin_segment(self.progress, origin)
                     yield agenda
                     self._has_failed = False
                 finally:
@@ -414,6 +448,11 @@ class Trainer:
                     checkpoints.close()
                     monitor.close(self._has_failed)
                     self._close_loader()
+
+    def _origin(self, start: Start) -> Origin:
+        """Return the record of a new run's tensors, by which a replay knows them again."""
+        load_path = redact(hide_secrets(start.description)) if self.config.load_path else None
+        return Origin(load_path, self._checksum.read(start.progress.step), self._checksum.of(self.optimizer.pieces()))
 
     def _open_monitor(self, lease: Lease) -> None:
         self._monitor.open(lease, self._logged_step(), self.plan.last_step, self._checkpoints.unwritten_rows())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from olmo_train.base.console import warn
+from olmo_train.checkpoint.conditions import Conditions
 from olmo_train.config import RunConfig
 from olmo_train.data.inputs import find_tokenizer, open_stream
 from olmo_train.data.stream import Stream
@@ -18,16 +19,18 @@ from olmo_train.optim.torch_optimizer import build_optimizer
 from olmo_train.parallel.build import SplitModel, build_model
 from olmo_train.parallel.mesh import Mesh, mesh_for
 from olmo_train.plan.estimate import Setup
-from olmo_train.plan.setup import check_packing, choose_setup, memory_problem
+from olmo_train.plan.recorded import choose_recorded_setup, recorded_conditions
+from olmo_train.plan.setup import check_packing, memory_problem
 from olmo_train.plan.steps import Plan
 from olmo_train.train.start.attention_check import check_attention
 from olmo_train.train.start.compile_cache import CompileCache
+from olmo_train.train.start.conditions import keep_threads
 from olmo_train.train.start.plugin_check import check_plugins
 
 
 @dataclass
 class Assembly:
-    """The model has its initial weights, and nothing has been read from the run folder."""
+    """The model has its initial weights: nothing has been loaded from the run folder."""
 
     world: World
     stream: Stream
@@ -38,34 +41,39 @@ class Assembly:
     optimizer: Optimizer
 
 
-def assemble(config: RunConfig) -> Assembly:
-    """Join the job, and build this rank's part of the run. Every rank must call it."""
+def assemble(config: RunConfig, opened: Stream | None = None) -> Assembly:
+    """Join the job, and build this rank's part of the run. Every rank must call it.
+
+    `opened` is the config's data, if the caller has opened it already.
+    """
     watchdog.progress("connecting")
     hardware.tune(config.train.deterministic, config.train.device)
     world = join_world(config.train.device, config.parallel.timeout)
     machine = hardware.survey(world)
     watchdog.progress("starting")
 
-    stream = world.hosts.on_first(lambda: open_stream(config))
+    stream = opened or world.hosts.on_first(lambda: open_stream(config))
     tokenizer = world.hosts.on_first(lambda: find_tokenizer(config, stream.files))
 
-    setup = _fit_to_machine(config, machine, stream)
+    recorded = world.hosts.on_first(lambda: recorded_conditions(config))
+    keep_threads(recorded, world)
+    setup = _fit_to_machine(config, machine, stream, recorded)
     mesh = mesh_for(setup.layout, world, config.parallel.timeout)
     keeps_kernels = setup.compiled and config.train.compile_cache
     compile_cache = CompileCache(config, setup, mesh) if keeps_kernels else None
 
-    split = _checked_model(config, setup, mesh, packed=stream.reader.has_chats)
+    split = _checked_model(config, setup, mesh, packed=stream.read_options.has_chats)
     parameters: dict[str, Tensor] = dict(split.model.named_parameters())
     optimizer = build_optimizer(config.optim, parameters, split.model.specs, setup.dtype, config.extra)
     optimizer.same_bits = setup.same_bits
     return Assembly(world, stream, tokenizer, setup, compile_cache, split, optimizer)
 
 
-def _fit_to_machine(config: RunConfig, machine: Machine, stream: Stream) -> Setup:
+def _fit_to_machine(config: RunConfig, machine: Machine, stream: Stream, recorded: Conditions | None) -> Setup:
     plan = Plan(config, stream.epoch_size)
-    if stream.reader.has_chats:
+    if stream.read_options.has_chats:
         check_packing(config, machine)
-    setup = choose_setup(config, machine, plan.tokens_after(plan.steps))
+    setup = choose_recorded_setup(config, machine, plan.tokens_after(plan.steps), recorded)
     if problem := memory_problem(config, machine, setup):
         warn(problem)  # The estimate errs on the high side, so the run may still fit.
     return setup
