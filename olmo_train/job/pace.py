@@ -46,10 +46,14 @@ class Pace:
         self._slowest[self.activity] = max(durations)
 
         self._began = now
-        self.waited = self.idle = 0.0
-        self._seen = set()
+        self.partial_progress()
         self.activity = activity or self.activity
         self.step = self.step if step is None else step
+
+    def partial_progress(self) -> None:
+        """Note progress within a piece of work. The limit still goes by the time of whole pieces."""
+        self.waited = self.idle = 0.0
+        self._seen = set()
 
     def tick(self, seconds: float, position: Hashable) -> None:
         """Count time that the watchdog saw pass. `position` is where the training thread is now."""

@@ -215,6 +215,12 @@ def progress(activity: str | None = None, step: int | None = None) -> None:
         _current.pace.progress(activity, step)
 
 
+def partial_progress() -> None:
+    """Note a sign of progress within a step, which on few ranks may be far longer than any limit."""
+    if _current:
+        _current.pace.partial_progress()
+
+
 def note_error(error: Exception) -> None:
     """Note an error whose handling may take long, so that the wait is not taken for the cause."""
     if _current:

@@ -10,6 +10,8 @@ import time
 import psutil
 import pytest
 
+from olmo_train import Trainer
+from olmo_train.job import watchdog
 from olmo_train.job.failure import Report, diagnose, failure_from
 from olmo_train.job.launch import Job, Member
 from olmo_train.job.pace import LEAST_SECONDS, LONGEST_SECONDS, Pace
@@ -195,6 +197,24 @@ def test_the_users_timeout_holds_for_all_but_a_start_that_moves_on(pace):
     pace.timeout = 20.0
     assert seconds_to_trip(pace, "saving", position=lambda second: second) == 21
     assert seconds_to_trip(pace, "starting", position=lambda second: min(second, 50)) == 71
+
+
+@pytest.mark.parametrize("timeout", ["auto", 300])
+def test_a_step_of_many_micro_batches_may_outlast_any_limit(lab, timeout):
+    """As when one card replays a step of hundreds. Here each of 12 micro-batches counts as 200 s."""
+    trainer = Trainer(lab.config(f"parallel.timeout={timeout}", "train={duration: 1, micro_batch_size: 1}"))
+    overdue = []
+
+    def take_long(module, inputs):
+        for _ in range(200):
+            watcher.pace.tick(1, "one place")
+        overdue.append(watcher.pace.is_overdue())
+
+    trainer.model.register_forward_pre_hook(take_long)
+    with watchdog.watching() as watcher:
+        watcher.stop()  # Its thread would end this process.
+        trainer.fit()
+    assert overdue == [False] * 12
 
 
 JOB = Job(None, 0, [Member(f"node{rank // 2}", "", "", 0, 0) for rank in range(6)])

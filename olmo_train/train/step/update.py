@@ -14,6 +14,7 @@ from olmo_train.checkpoint.progress import Progress
 from olmo_train.config import RunConfig
 from olmo_train.config.model import chunk_tokens
 from olmo_train.data.loader import Batch
+from olmo_train.job import watchdog
 from olmo_train.job.hardware import Mark
 from olmo_train.metrics.outcome import Outcome
 from olmo_train.model.building import keeping_buffers
@@ -160,6 +161,7 @@ class TrainStep:
 
         def before_pass(number: int, stage: int) -> None:
             """Under `same_bits`, nothing in a pass may depend on which rank runs it, or on that rank's other passes."""
+            watchdog.partial_progress()
             if self.setup.same_bits:
                 in_the_batch = number * mesh.layout.data + data_rank
                 self._seed_dropout(f"{step}/{in_the_batch}/{stage}/{mesh.context_rank}/{mesh.tensor_rank}")
