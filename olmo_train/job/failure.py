@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from olmo_train.base.errors import UserError
+from olmo_train.base.errors import UserError, hide_secrets
 from olmo_train.job.agreement import FaultyHostError
 from olmo_train.job.launch import Job
 from olmo_train.job.stacks import CodeLocation
@@ -106,7 +106,7 @@ def failure_from(error: Exception, job: Job, step: int | None) -> Failure:
 
     rank = error.rank if isinstance(error, PeerError) else job.rank
     trace = error.trace if isinstance(error, PeerError) else "".join(traceback.format_exception(error))
-    message = f"{job.describe([rank])} failed {_when(step)}:\n{trace.rstrip()}"
+    message = f"{job.describe([rank])} failed {_when(step)}:\n{hide_secrets(trace).rstrip()}"
     return Failure("device" if _is_a_devices_fault(error) else "bug", message, rank, job.members[rank].host, step)
 
 

@@ -16,7 +16,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from olmo_train.base.console import is_first_rank
+from olmo_train.base.console import is_first_rank, write_or_drop
+from olmo_train.base.errors import hide_secrets
 from olmo_train.job import stacks
 from olmo_train.job.collective_log import issued_collectives
 from olmo_train.job.ending import Ending, announce, exit_at_once, tell_the_job_script
@@ -88,7 +89,7 @@ class Watchdog:
 
     def _end_alone(self, failure: Failure, is_shown: bool, error: Exception | None = None) -> NoReturn:
         if error and not isinstance(error, NotStartedError):
-            traceback.print_exception(error)
+            write_or_drop(sys.stderr, "".join(traceback.format_exception(error)).rstrip())
         if is_shown:
             announce(failure)
         tell_the_job_script(failure)
@@ -108,7 +109,7 @@ class Watchdog:
     def _report(self, error: Exception | None) -> Report:
         assert self._link
         pace = self.pace
-        message = str(error).partition("\n")[0] if error else None
+        message = hide_secrets(str(error)).partition("\n")[0] if error else None
         rank = self._link[0].rank
         return Report(rank, pace.activity, pace.step, pace.waited, self._place(), issued_collectives(), message)
 

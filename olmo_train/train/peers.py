@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from olmo_train.base.errors import UserError
+from olmo_train.base.errors import UserError, hide_secrets
 from olmo_train.data.loader import Batch
 from olmo_train.job.failure import PeerError
 from olmo_train.job.world import Hosts
@@ -69,7 +69,9 @@ class Peers:
 
 def _describe(error: Exception) -> UserError | str:
     """Return the error in a form that can be sent: a user's own class may not survive pickling."""
-    return UserError(str(error)) if isinstance(error, UserError) else "".join(traceback.format_exception(error))
+    if isinstance(error, UserError):
+        return UserError(str(error))
+    return hide_secrets("".join(traceback.format_exception(error)))  # Another host may not know this one's.
 
 
 def _in_time(ask: Callable[[], bool]) -> bool:

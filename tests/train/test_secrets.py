@@ -1,6 +1,7 @@
 """What a config takes from the environment reaches nothing that a run saves or prints."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,9 @@ from olmo_train.checkpoint.manifest import FileRecord, read_manifest
 from olmo_train.checkpoint.progress import Progress
 from olmo_train.config.files import parse_saved_config
 from olmo_train.train.start.changes import changed_keys
+from tests.support.jobs import TRAIN, finish, srun
 from tests.support.lab import LOSS
+from tests.support.layouts import slow
 
 SECRET = "sk-4f9a7c1e0b"
 PLUGIN = """
@@ -23,6 +26,15 @@ from olmo_train import Callback, register
 class Poster(Callback):
     def __init__(self, token):
         assert token.startswith("Bearer sk-")
+
+@register("callback", "secret_teller")
+class Teller(Callback):
+    def __init__(self, token):
+        self.token = token
+
+    def before_update(self, trainer):
+        if trainer.world.rank == 1:
+            raise ValueError(f"the server refused {self.token}")
 
 @register("mlp", "secret_chosen")
 class Chosen(nn.Module):
@@ -171,3 +183,15 @@ def test_a_checkpoints_config_cannot_read_our_environment(lab, cli):
         patch.setenv("OURS", "only-ours-5521")
         error = cli("evaluate", folder, code=2).err
     assert "oc.env:OURS" in error and "only-ours" not in error
+
+
+@slow
+def test_one_ranks_own_secret_in_an_error_reaches_no_log_and_no_file_of_stacks(lab, plugin):
+    callbacks = "callbacks=[{name: secret_teller, token: '${oc.env:TOKEN}'}]"
+    first, second = srun([sys.executable, TRAIN, *lab.arguments("run", f"plugins=[{plugin}]", callbacks)])
+    first[1]["TOKEN"] = "another host's"
+    codes, output = finish(first, second)
+
+    assert codes == [1, 1] and SECRET not in output
+    assert len(files_with("the server refused ${oc.env:TOKEN}", lab.folder / "run/failures")) == 2
+    assert not files_with(SECRET, lab.folder / "run")
