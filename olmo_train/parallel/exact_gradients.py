@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from olmo_train.base.errors import require
 from olmo_train.base.pieces import local, split_range
 
 _EXACT_BITS = 53  # fp64 holds every whole number up to 2⁵³.
@@ -249,6 +250,13 @@ class ExactGradients:
         """Give each trained parameter the sum as its gradient."""
         for root in self._roots:
             root.end_pass()
+            # Replicas add their sums after the last pass, so with a wrong count they would train apart.
+            require(
+                root.n_passes in (0, self._n_passes),
+                "train.same_bits needs each backward pass to give a parameter its gradient once, and a plug-in does "
+                "otherwise. If it calls torch.utils.checkpoint, pass use_reentrant=False; or set train.same_bits: "
+                "false and guard.audit_every: null",
+            )
         self._complete_exchange()
         while self._all_reduces:
             self._all_reduces.pop(0).wait()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from olmo_train import Trainer
+from olmo_train import Trainer, UserError
 from olmo_train.data.prepare import PrepareOptions, prepare
 from tests.support.chats import short_chats, write_chat_tokenizer, write_records
 from tests.support.lab import assert_close, assert_same_state, write_tokens
@@ -136,3 +136,60 @@ def test_the_micro_batch_size_is_exact(lab):
     config = lab.config(SAME, "train={global_batch_size: 16, micro_batch_size: 7}")
     setup = Trainer(config).setup
     assert (setup.micro_batch_size, setup.micro_batch_count) == (7, 3)
+
+
+PLUGINS = """
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from olmo_train import BlockOutput, Objective, register
+
+@register("block", "any_ranks_noisy")
+class Noisy(nn.Module):
+    def __init__(self, config, layer):
+        super().__init__()
+        self.used = nn.Linear(config.d_model, config.d_model)
+        self.unused = nn.Linear(config.d_model, config.d_model)
+
+    def forward(self, x, inputs):
+        hidden = self.used(x) + 0.01 * torch.randn_like(x)
+        first = inputs.carry.get("first", hidden)
+        losses = {"size": 0.01 * hidden.square().mean(-1)}
+        return BlockOutput(x + (hidden + first).tanh(), carry={"first": first}, losses=losses)
+
+@register("objective", "any_ranks_focal")
+class Focal(Objective):
+    def loss(self, readout, batch):
+        logp = readout.logprobs(batch.targets)
+        return -(1 - logp.exp()).square() * logp
+
+@register("mlp", "any_ranks_looped")
+class Looped(nn.Module):
+    def __init__(self, config, layer):
+        super().__init__()
+        self.linear = nn.Linear(config.d_model, config.d_model)
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(self.linear, x, use_reentrant=True) if x.requires_grad else self.linear(x)
+        return x
+"""
+
+
+@pytest.fixture(scope="module")
+def plugins(tmp_path_factory):
+    file = tmp_path_factory.mktemp("plugins") / "any_ranks.py"
+    file.write_text(PLUGINS)
+    return SAME, f"plugins=[{file}]", "train={duration: 3, global_batch_size: 7, micro_batch_size: 2}"
+
+
+def test_plug_ins_and_frozen_parameters(lab, plugins):
+    frozen = "optim.groups=[{match: 'head.*', frozen: true}, {match: 'embedding.*', frozen: true}]"
+    options = (*plugins, frozen, "model.block=any_ranks_noisy", "train.objective={name: any_ranks_focal}")
+    run = lab.train("run", *options, "parallel.strategy=ddp", "guard.audit_every=2", ranks=3)
+    assert_same_bits(run, lab.train("one", *options))
+
+
+def test_two_gradients_in_one_pass_are_refused(lab, plugins):
+    with pytest.raises(UserError, match="use_reentrant=False"):
+        lab.train("run", *plugins, "model.mlp=any_ranks_looped")
