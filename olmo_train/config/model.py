@@ -30,8 +30,8 @@ MODEL_LIMITS = {
     "d_ff": 1 << 24,
     "head_dim": MAX_HEAD_SIZE,
     "n_layers": 1 << 14,
-    "vocab_size": 1 << 26,
-    "embedding_size": 1 << 26,
+    "vocab_size": 1 << 22,
+    "embedding_size": 1 << 22,
     "max_seq_len": 1 << 26,
     "sliding_window": 1 << 62,
 }

@@ -162,7 +162,7 @@ def test_every_key_that_transformers_saves_is_known(family):
         ({"layer_types": ["full_attention", "linear_attention", "full_attention"]}, "layer_types"),
         ({"rope_parameters": PLAIN, "rope_scaling": YARN}, "rope_scaling replaces rope_parameters.*500 to 10000"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be"),
-        ({"vocab_size": 1 << 26}, r"embed_tokens.weight has the shape \(257, 32\)"),
+        ({"vocab_size": 1 << 22}, r"embed_tokens.weight has the shape \(257, 32\)"),
         ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
         ({"attention_bias": True}, "attention_bias"),
     ],

@@ -133,9 +133,15 @@ def test_the_buffers_of_a_module_whose_parameters_are_all_frozen_stay(lab):
         (["model.head_dim=262144"], "head_dim is 262,144, above the limit"),
         (["model.moe.n_experts=65536"], "n_experts is 65,536, above the limit"),
         (["model={attention: gated_deltanet, deltanet: {key_dim: 8192, n_heads: 4096}}"], "this host has"),
-        (["model={vocab_size: 67e6, d_model: 4096}"], "this host has"),
+        (["model={vocab_size: 4e6, d_model: 65536}"], "this host has"),
         (["model={max_seq_len: 67e6, head_dim: 8192}"], "is for the RoPE table"),
     ],
 )
 def test_what_the_host_cannot_hold_is_refused(lab, cli, overrides, message):
     assert message in cli("train", *lab.arguments("run", *overrides), code=2).err
+
+
+@pytest.mark.parametrize("key", ["vocab_size", "embedding_size"])
+def test_check_refuses_a_vocabulary_past_the_limit_without_a_card(lab, cli, key):
+    error = cli("check", *lab.arguments("run", f"model.{key}=67e6"), code=2).err
+    assert f"model.{key} is 67,000,000, above the limit of 4,194,304" in error
