@@ -209,9 +209,9 @@ class Checkpointing:
             raise error
 
     def needs_origin(self, progress: Progress) -> bool:
-        """Return whether a rollback could need the present weights, and nothing in the run folder gives them."""
-        can_roll_back = self._return_step(progress) is not None
-        return can_roll_back and not self.from_seed and self.saved_step is None
+        """Return whether a rollback or a failed audit could need these weights, and the run folder lacks them."""
+        may_return = self._return_step(progress) is not None or self._trusted_step() is not None
+        return may_return and not self.from_seed and self.saved_step is None
 
     def drop_origin(self) -> None:
         """Delete the origin that this job saved. Nothing was trained on it, so the next job may start another way."""

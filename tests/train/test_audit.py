@@ -1,5 +1,6 @@
 """`guard.audit_every` finds the rank whose device computes wrongly."""
 
+import itertools
 import socket
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from olmo_train import UserError
 from olmo_train.parallel.layout import Layout
 from olmo_train.train.step.audit import audit_distance
-from tests.support.lab import assert_identical
+from tests.support.lab import assert_identical, assert_same_state
 from tests.support.layouts import P, T, slow
 
 PLAIN = ("train={same_bits: true, micro_batch_size: 2}", "model.dropout=0.1", "checkpoint={every: 2, keep: 1}")
@@ -63,6 +64,31 @@ def test_a_faulty_rank_is_named_and_the_restart_ends_with_the_healthy_bits(lab, 
         lab.train("run", *AUDITED, ranks=3, meddle=fault)
     assert lab.run("run").steps == [4]
     assert_identical(lab.train("run", *AUDITED, ranks=2), lab.train("healthy", *PLAIN))
+
+
+@contextmanager
+def unsteady_at(step, trainer):
+    """At this step, no pass gives the result of the one before."""
+    passes = itertools.count(1)
+
+    def hook(module, inputs, out):
+        return out * (1 + 1e-3 * next(passes)) if trainer.progress.step == step else out
+
+    trainer.model.norm.register_forward_hook(hook)
+    yield
+
+
+def fail_an_audit(lab, step, *options):
+    with pytest.raises(UserError, match=f"failed the audit at step {step}"):
+        lab.train("run", *options, meddle=partial(unsteady_at, step))
+    return lab.run("run").steps
+
+
+@pytest.mark.parametrize("saves", ["checkpoint.every=2", "checkpoint.every=null"])
+def test_a_failed_audit_leaves_a_branch_its_origin(lab, saves):
+    base = lab.train("base", *AUDITED, "train.stop_at=6")
+    assert fail_an_audit(lab, 8, *AUDITED, saves, f"load_path={base}") == [6]
+    assert_same_state(lab.train("run", *AUDITED, saves), lab.train("base", *AUDITED))
 
 
 def test_two_ranks_that_disagree_are_both_named(lab):

@@ -340,7 +340,7 @@ class StartFinder:
             "step, with the tokens that it has not seen, set data.allow_change: true",
         )
         start.progress = saved.progress
-        start.guard = saved.guard
+        start.guard = replace(saved.guard, audited_step=None)  # This run has nothing earlier to go back to.
         start.callbacks = saved.callbacks
 
         extension = self._go_on_with_changes(start, saved, self.hosts.on_first(lambda: saved_config(checkpoint)))
