@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from olmo_train.base.console import warn
+from olmo_train.checkpoint.audit_mark import MARK_FILE, mark_audited
 from olmo_train.checkpoint.lease import Lease
 from olmo_train.checkpoint.manifest import CONFIG_FILE, MANIFEST, Permanent, has_manifest, step_folder, step_folders
 from olmo_train.checkpoint.row_note import NOTE_FILE
@@ -14,7 +15,7 @@ from olmo_train.data.files.tokens import TOKENIZER_FILE
 from olmo_train.storage import Location, MissingError, StorageError
 
 _TENSOR_FILE = re.compile(r"(model|optim)-\d{5,}\.safetensors(\.sums)?")
-_SMALL_FILES = (CONFIG_FILE, TOKENIZER_FILE, NOTE_FILE, UNWRITTEN_ROWS_FILE)
+_SMALL_FILES = (CONFIG_FILE, TOKENIZER_FILE, NOTE_FILE, MARK_FILE, UNWRITTEN_ROWS_FILE)
 _OUR_PATH = re.compile(rf"metrics\.jsonl|step\d+/({'|'.join([_TENSOR_FILE.pattern, MANIFEST, *_SMALL_FILES])})")
 _PERMANENT_EVERY = re.compile(rb"^checkpoint:\n(?:  .*\n)*?  permanent_every: (\d+)$", re.MULTILINE)
 # Each save deletes the partial folders before it, so only the newest few can be partial.
@@ -81,7 +82,7 @@ class Retention:
         with _warning_on_failure("clear partial saves"):
             self._delete_unwanted()
 
-    def after_save(self, newest: int, return_steps: Collection[int]) -> None:
+    def after_save(self, newest: int, return_steps: Collection[int], audited_step: int | None) -> None:
         """Deletes what step `newest` has made unnecessary. A rollback or a failed audit needs `return_steps`."""
         self._complete.add(newest)
         self._saved_by_others.discard(newest)
@@ -92,11 +93,16 @@ class Retention:
         kept = {newest, *steps[: self._config.keep]}
         if self._config.keep is not None and self._origin != newest:
             kept -= {self._origin}
+        fallbacks: set[int] = set()
         for return_to in return_steps:
             not_later = [step for step in steps if step <= return_to]
-            kept.update(not_later[:1])
+            fallbacks.update(not_later[:1])
+        kept |= fallbacks
 
         with _warning_on_failure("clear old checkpoints"):
+            for step in fallbacks:  # First, because they may be about to become the oldest.
+                if audited_step is not None and step <= audited_step:
+                    mark_audited(self._lease, step_folder(self._run, step))
             self._mark_unwanted([step for step in steps if step not in kept and not self._is_permanent(step)])
             self._delete_unwanted()
         if self._has_failed_save:

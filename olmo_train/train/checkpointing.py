@@ -112,7 +112,8 @@ class Checkpointing:
         self.writer.wait()  # The save before this one uses `retention` too.
 
         retention.permanent = retention.permanent.with_steps_of(self._config.checkpoint, plan.decay_step, progress.step)
-        return_steps = [step for step in (self._return_step(progress), self._trusted_step()) if step is not None]
+        trusted_step = self._trusted_step()
+        return_steps = [step for step in (self._return_step(progress), trusted_step) if step is not None]
         if progress.step >= plan.final_step:  # The final model, which an extension of the run must not delete.
             self._finished_at = progress.step
             retention.permanent = retention.permanent.with_step(progress.step)
@@ -120,7 +121,7 @@ class Checkpointing:
 
         def after_commit(written: Manifest) -> None:
             self.newest = written
-            retention.after_save(progress.step, return_steps)
+            retention.after_save(progress.step, return_steps, trusted_step)
 
         self._saved_row = unlogged.stored() if unlogged else {}
         self.writer.save(self._manifest(progress), after_commit)

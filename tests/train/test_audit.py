@@ -91,6 +91,14 @@ def test_a_failed_audit_leaves_a_branch_its_origin(lab, saves):
     assert_same_state(lab.train("run", *AUDITED, saves), lab.train("base", *AUDITED))
 
 
+def test_a_second_failed_audit_spares_the_checkpoint_that_the_first_left(lab):
+    options = (*PLAIN, "train.duration=16", "checkpoint.every=4", "guard.audit_every=5")
+    assert fail_an_audit(lab, 15, *options) == [8]
+    assert fail_an_audit(lab, 10, *options) == [8]
+    assert_identical(lab.train("run", *options), lab.train("healthy", *options))
+    assert lab.run("run").steps == [16]
+
+
 def test_two_ranks_that_disagree_are_both_named(lab):
     with pytest.raises(UserError, match=f"^one of ranks 0-1 on {HOST} computes wrongly"):
         lab.train("run", *AUDITED, ranks=2, meddle=partial(slightly_wrong, 1))

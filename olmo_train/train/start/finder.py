@@ -7,6 +7,7 @@ from typing import Any
 
 from olmo_train.base.console import say, warn
 from olmo_train.base.errors import UserError, require
+from olmo_train.checkpoint.audit_mark import is_marked_audited
 from olmo_train.checkpoint.manifest import (
     VERSION,
     DamagedError,
@@ -206,11 +207,15 @@ class StartFinder:
         )
 
         old, tokenizer = self.hosts.on_first(lambda: (saved_config(checkpoint), checkpoint.tokenizer()))
+        guard = saved.guard
+        if config.guard.audit_every and self.hosts.on_first(lambda: is_marked_audited(folder)):
+            guard = replace(guard, audited_step=saved.progress.step)
+
         self._restore(checkpoint, with_optimizer=True)
         return Start(
             description=str(folder),
             progress=saved.progress,
-            guard=saved.guard,
+            guard=guard,
             tokenizer=with_extras_of(tokenizer, self.tokenizer),
             callbacks=saved.callbacks,
             data_history=self.stream.history,  # A rollback does not take the data back.
