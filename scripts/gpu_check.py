@@ -33,6 +33,7 @@ def _on_one_card(check: Callable[[], measure.Row]) -> measure.Row:
 CHECKS: dict[str, Callable[[], measure.Row]] = {
     "learns": training.learns,
     "resume_flash": partial(training.exact_resume, "flash"),
+    "same_bits": training.same_bits,
     "benchmark": training.benchmark,
     "attention_kernels": partial(_on_one_card, kernels.attention_kernels),
     "memory": partial(_on_one_card, training.memory),

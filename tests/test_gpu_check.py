@@ -46,6 +46,15 @@ def lose_the_moments_at_a_resume(patch):
     patch.setattr(training, "_train", lambda tree: train(tree | {"load_optimizer": False}))
 
 
+def sum_as_fsdp_does_on_one_card(patch):
+    train = training._train
+
+    def inexact(tree):
+        train(tree if "guard" in tree else tree | {"train": tree["train"] | {"same_bits": False}})
+
+    patch.setattr(training, "_train", inexact)
+
+
 def never_reseed(patch):
     patch.setattr(torch, "manual_seed", lambda seed: None)
 
@@ -93,6 +102,7 @@ def refuse_for_another_reason(patch):
 FAULTS = {
     "learns": [climb_the_loss, learn_at_another_rate_than_the_cpu],
     "resume_flash": [never_reseed],
+    "same_bits": [sum_as_fsdp_does_on_one_card],
     "benchmark": [be_far_below_the_cards_peak, diverge],
     "attention_kernels": [spoil_attention],
     "memory": [leak],

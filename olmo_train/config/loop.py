@@ -33,7 +33,7 @@ class TrainConfig:
     time_limit_minutes: float | None = None
     """Save and stop this long after the process started. Leave room for a step and a save."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the compute. Weights, moments and reductions are fp32. `auto` is bf16 where that is native."""
+    """The precision of the forward and backward passes. Weights, moments and reductions are fp32. `auto` is bf16 if native."""
     compile: bool | Literal["auto"] = "auto"
     """`auto` compiles on a GPU, and on a CPU when the run is long enough to repay it."""
     activation_checkpointing: bool | float | Literal["auto"] = "auto"
@@ -45,11 +45,11 @@ class TrainConfig:
     loss_divisor: Literal["targets", "tokens"] = "targets"
     """The summed loss is divided by the count of targets or, as in OLMo, by batch × `seq_len`."""
     skip_steps: list[int] = field(default_factory=list)
-    """[Pass over](changing.md#a-bad-batch) the batches that these steps have without this key."""
+    """[Skip](changing.md#a-bad-batch) these steps' batches. Use the step numbers of the original run."""
     objective: dict[str, Any] = field(default_factory=lambda: {"name": "next_token"})
     """Has the `name` of a [plug-in's objective](plugins.md#a-new-objective), and the options of its constructor."""
     loss: str = "cross_entropy"
-    """Or a name that a plug-in registers. The z-loss is added to it."""
+    """The loss of one token: `cross_entropy`, or a name that a plug-in registers. The z-loss is added to it."""
     float8: bool = False
     """Multiply in [float8](training.md#float8) in the blocks' linear layers. It needs the `float8` extra."""
     compile_cache: str | None = None
@@ -108,9 +108,9 @@ class CheckpointConfig:
 @dataclass
 class GuardConfig:
     spike_factor: float | None = None
-    """Also skip a step whose gradient norm is this many times the mean of the window."""
+    """Also skip a step whose gradient norm is this many times the recent mean."""
     spike_window: int = 64
-    """The good steps in that window. Nothing counts as a spike until it is full."""
+    """How many recent good steps that mean is taken over. Nothing counts as a spike before there are that many."""
     max_bad_steps: int = 3
     """Skipped steps in a row that cause a rollback, unless they are a lasting rise that comes with the data."""
     max_rollbacks: int = 3

@@ -87,8 +87,11 @@ class Ending:
         return Failure.decode(store.get(key)) if store.check([key]) else None
 
     def submit(self, report: Report) -> None:
+        def append(store: dist.Store) -> None:
+            store.append(f"{self.prefix}/reports", report.encode())  # type: ignore[attr-defined]
+
         with suppress(UnreachableError):
-            self.hotline.call(lambda store: store.append(f"{self.prefix}/reports", report.encode()))
+            self.hotline.call(append)
 
     def finish(self, report: Report, stacks: str, own_failure: Failure | None) -> NoReturn:
         try:

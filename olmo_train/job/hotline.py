@@ -77,7 +77,7 @@ class Hotline:
             return
 
         # A connection serves one call at a time, and the training thread may be waiting in the job's own.
-        own_connection = job.store.clone()
+        own_connection = job.store.clone()  # type: ignore[attr-defined]
         if job.rank == job.size - 1:
             self._server = dist.TCPStore(_own_address(), 0, is_master=True, wait_for_workers=False)
             job.store.set(_STANDBY_KEY, f"{self._server.host} {self._server.port}")

@@ -123,7 +123,7 @@ class AdamWAndMuon(Optimizer):
         if not names:
             return
         # For each parameter: the weights, the gradient and the two moments.
-        tensors = [
+        tensors: list[tuple[Tensor, ...]] = [
             (local(self.parameters[name]), gradient, self.state[name]["exp_avg"], self.state[name]["exp_avg_sq"])
             for name, gradient in zip(names, self.gradients(names), strict=True)
         ]

@@ -98,6 +98,25 @@ def exact_resume(kernel: str) -> measure.Row:
     return {"passed": passed, "ranks": ranks, "losses": losses, "resumed_losses": resumed_losses}
 
 
+def same_bits() -> measure.Row:
+    """An audited run on all the cards has the bits of one on a single card, with dropout, Muon and experts."""
+    ranks = setting.all_ranks()
+    settings = {
+        "model": {"dropout": 0.1, "moe": {"n_experts": 8, "bias_rate": 0.001}},
+        "train": {"same_bits": True, "duration": 8, "global_batch_size": 2 * ranks + 1, "micro_batch_size": 1},
+        "optim": {"name": "muon"},
+        "log": {"every": 1},
+    }
+    with TemporaryDirectory() as folder:
+        many = config_tree(SMALL, folder, TUNED, settings, {"guard": {"audit_every": 2}})
+        one = config_tree(SMALL, folder, TUNED, settings, {"save_folder": f"{folder}/one"})
+        setting.on_ranks(ranks, _train, many)
+        setting.on_ranks(1, _train, one)
+        losses = _losses(many)
+        one_cards_losses = _losses(one)
+    return {"passed": losses == one_cards_losses, "ranks": ranks, "losses": losses, "one_cards": one_cards_losses}
+
+
 def _first_steps(is_float8: bool) -> list[dict[str, list[float]]]:
     with TemporaryDirectory() as folder:
         trainer = Trainer(RunConfig.from_dict(config_tree(SMALL, folder, TUNED, {"train": {"float8": is_float8}})))

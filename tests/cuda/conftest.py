@@ -4,6 +4,9 @@ import pytest
 
 # These need torch's CUDA wheel and the stand-in driver, which `make test-cuda` sets up.
 collect_ignore_glob = [] if "libcuda.so" in os.environ.get("LD_PRELOAD", "") else ["test_*.py"]
+# A patch of Inductor's config holds for one thread, and the backward pass, which compiles too, has its own.
+if not collect_ignore_glob:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.pipelining import schedules
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
@@ -239,6 +240,12 @@ def _read_outcome(outcome):
     return numbers | {name: [0.0] * len(numbers[name]) for name in ("skipped", "stop", "save")}
 
 
+def _agree_on_static_shapes(schedule, stages, *_):
+    """Stands in for the vote, with its one wait for the device, that torch's stages hold in a schedule's first step."""
+    for stage in stages:
+        stage._inference_mode = schedules.InferenceMode.STATIC
+
+
 def _pin_memory(tensor):
     tensor.constant = None  # Or torch would copy a single value to the device for real.
     return tensor
@@ -279,6 +286,7 @@ def as_one_rank_of(ranks, card, rank=0, binaries=None):
         patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)),
         patch.object(expert, "_read_counts", watcher.even_counts),
         patch.object(torch.Tensor, "pin_memory", _pin_memory),
+        patch.object(schedules._PipelineSchedule, "_warmup_p2p", _agree_on_static_shapes),
         patch.object(Outcome, "read", _read_outcome),
         inductor(card, binaries),
     ]

@@ -22,6 +22,7 @@ from tests.cuda.fake_job import DEVICES, HostSync, config_tree, in_new_process, 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 MASKING = ("data.document_masking=true", "data.eos_token_id=0")
 SHALLOW = ("model.n_layers=4", "train.micro_batch_size=1")
+FSDPS_SUMS = ("train.same_bits=false", "guard.audit_every=null")
 in_ci = pytest.mark.in_ci
 GRID = [*itertools.product(["olmo2-1b", "olmo2-7b", "olmo2-13b"], DEVICES, [8, 64, 512])]
 GRID += [("olmo-1b", "mi250x", 64), ("olmo-7b", "a100-40gb", 64), ("llama-3.1-8b", "a100-80gb", 512)]
@@ -64,8 +65,11 @@ def test_a_shipped_config_on_a_preset(model, card, ranks):
         ("model.dropout=0.1", "model.attention_dropout=0.1", "train.activation_checkpointing=true"),
         ("train.compile=false", "train.precision=fp32", "model.n_kv_heads=4", "parallel.strategy=ddp"),
         ("parallel.reshard=false", "train.loss_divisor=tokens", "train.deterministic=false"),
+        FSDPS_SUMS,
+        (*FSDPS_SUMS, "parallel.reshard=false"),
+        (*FSDPS_SUMS, "parallel.pipeline=2", "train.global_batch_size=64"),
     ],
-    ids=["muon", "dropout", "eager", "unsharded"],
+    ids=["muon", "dropout", "eager", "unsharded", "FSDP's sums", "FSDP's sums, unsharded", "FSDP's sums, pipeline"],
 )
 def test_the_other_options(options):
     check_step("olmo2-1b", "a100-80gb", 16, *SHALLOW, *options, within=1.4)
@@ -169,7 +173,7 @@ def test_a_block_and_the_loss_compile_ahead_of_time(card, kernel):
     options = ("model.n_layers=1", "train.micro_batch_size=1", *(MASKING if kernel == "flex" else ()))
     traced = trace("olmo2-7b", card, 8, *options, with_kernels=True)
     assert all(traced.binaries.values())
-    for wanted in ["rms_norm", "silu", "silu_backward|sigmoid", "amax", *(["tem_fused"] * (kernel == "flex"))]:
+    for wanted in ["rms_norm", "silu", "silu_backward|sigmoid", "amax", "round", *(["tem_fused"] * (kernel == "flex"))]:
         assert any(part in name for name in traced.binaries for part in wanted.split("|")), wanted
 
 
