@@ -43,7 +43,7 @@ def whole_run(card, ranks, overrides, meddle=None):
         patch.object(snapshot, "_pin", lambda buffer: None),
         patch.object(reader, "ThreadPoolExecutor", InThisThread),
     ):
-        write_tokens(Path(folder, "held.npy"), 256 * 20, dtype="uint32")
+        write_tokens(Path(folder, "held.npy"), 256 * 2, dtype="uint32")  # one batch, as no other rank scores any
         overrides = (*SMALL, f"eval={{every: 3, sets: {{held: {{paths: {folder}/held.npy}}}}}}", *overrides)
         watcher.host_is_real = True
         # Only one rank's files are written, so only a job of one rank can load them.
