@@ -33,7 +33,7 @@ class TrainConfig:
     time_limit_minutes: float | None = None
     """Save and stop this long after the process started. Leave room for a step and a save."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """The precision of the forward and backward passes. Weights, moments and reductions are fp32. `auto` is bf16 if native."""
+    """Of the forward and backward passes; weights and moments are fp32. `auto` is bf16 where that is native."""
     compile: bool | Literal["auto"] = "auto"
     """`auto` compiles on a GPU, and on a CPU when the run is long enough to repay it."""
     activation_checkpointing: bool | float | Literal["auto"] = "auto"
