@@ -100,6 +100,7 @@ class GuardState:
     recent_grad_norms: list[float] = field(default_factory=list)
     spike_streak: int = 0  # the last steps of `bad_streak` that were finite
     audited_step: int | None = None  # the last that passed an audit, in a run that has them
+    skipped_at: list[int] = field(default_factory=list)  # the steps, but for those that a rollback has undone
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,17 @@ def test_it_follows_changes_of_config_data_and_skips_and_a_rollback(lab):
     assert_rebuilds(run, thinned, 11, lab.folder / "out", from_step=0)
 
 
+def test_a_step_that_was_skipped_for_a_passing_fault_is_skipped_again(lab, cli):
+    options = (EVERY_STEP, "train.duration=8", "guard={spike_factor: 50, spike_window: 3}", "log.every=2")
+    run = lab.train("run", *options, meddle=nan_in(3, 6))
+    assert run.manifest()["guard"]["skipped_at"] == [3, 6]
+    assert_rebuilds(run, keep_only(run, 8), 7, lab.folder / "out")
+
+    # Since the newest checkpoint, only a logged step can be known to have been skipped.
+    shutil.rmtree(lab.folder / "run-thinned")
+    assert "skipped step 6" in cli("replay", keep_only(run, 4), "--to", 8).err
+
+
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.ci_only) for seed in range(1, 6))])
 def test_any_history_of_stops_changes_and_lost_work_can_be_replayed(lab, seed):
     chance = random.Random(seed)

@@ -64,6 +64,7 @@ class Replayer(Trainer):
         super().__init__(config)
 
         self._weights = None  # It may be a whole copy of the state.
+        self._step.guard.known_bad_steps = route.skipped_steps
         self._tokenizer = self._checkpoints.start.tokenizer
         self._checkpoints.go_on_from(Start())  # The checkpoint is not this trainer's to annotate.
 

@@ -24,6 +24,8 @@ from olmo_train.data.tokenizer import Tokenizer
 from olmo_train.metrics.history import CHECKSUM, METRICS_FILE, PEAK_GRAD_NORM, Row, parse_rows
 from olmo_train.storage import Location, MissingError
 
+_NORM = "optim/total_grad_norm"  # Null if it was not finite, which shows a skip since the newest checkpoint.
+
 
 @dataclass
 class Leg:
@@ -48,6 +50,7 @@ class Route:
     legs: list[Leg]
     checkpoint: Manifest | None  # that it starts from, or None for the run's origin
     rows: dict[int, Row]  # by step: what a replay needs of each row that was logged on the way
+    skipped_steps: set[int]  # that the guard skipped
     newest_data: DataHistory  # It knows where the files were last seen.
     tokenizer: Tokenizer | None
 
@@ -114,6 +117,7 @@ def find_route(run: Location, from_step: int | None, to_step: int, rebuilds: boo
         legs=_legs(segments, checkpoint, last_step),
         checkpoint=checkpoint,
         rows={step: row for step, row in rows.items() if step <= last_step},
+        skipped_steps={*newest.guard.skipped_at, *(step for step, row in rows.items() if row.get(_NORM, 0) is None)},
         newest_data=newest.data,
         tokenizer=_tokenizer(run),
     )
@@ -155,7 +159,7 @@ def _logged_rows(run: Location, segments: list[Segment], after: int, to_step: in
         # A run that has just rolled back may not yet have dropped the rows that it undid.
         survives = row.get("optim/rollbacks") == len(segment_of(segments, step).start.progress.rollbacks)
         if step > after and CHECKSUM in row and survives:
-            needed = [key for key in row if key in (CHECKSUM, PEAK_GRAD_NORM) or key.startswith("eval/")]
+            needed = [key for key in row if key in (CHECKSUM, _NORM, PEAK_GRAD_NORM) or key.startswith("eval/")]
             rows.setdefault(step, {key: row[key] for key in needed})
 
     with suppress(MissingError), (run / METRICS_FILE).open() as lines:

@@ -1,7 +1,7 @@
 """Bad steps: each is skipped on the device, and several in a row call for a rollback."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ class Guard:
         self.config, self._save_every, self._device = config.guard, config.checkpoint.every, device
         n_samples = (self.config.spike_window + self.config.max_bad_steps) * config.train.global_batch_size
         self._early_in_a_stage = [range(start + 1, start + 1 + n_samples) for start in stage_starts]
+        self.known_bad_steps: Collection[int] = ()  # A replay skips the run's, whose cause may not recur.
         self.restore(GuardState())
 
     def audits(self, step: int) -> bool:
@@ -28,6 +29,7 @@ class Guard:
         """`step` is that of `state`. What was trained before audits were turned on is taken on trust."""
         self.audited_step = step if state.audited_step is None else state.audited_step
         self.skipped_steps, self.bad_streak = state.skipped_steps, state.bad_streak
+        self._skipped_at = list(state.skipped_at)
         self._spike_streak = state.spike_streak
         self._spike_streak_on_device = torch.tensor(state.spike_streak, device=self._device)
         self.tripped_at: Progress | None = None
@@ -38,7 +40,8 @@ class Guard:
     def state(self) -> GuardState:
         norms = [norm for norm in self._window.tolist() if not math.isnan(norm)]
         audited_step = self.audited_step if self.config.audit_every else None
-        return GuardState(self.skipped_steps, self.bad_streak, norms, self._spike_streak, audited_step)
+        skipped_at = list(self._skipped_at)
+        return GuardState(self.skipped_steps, self.bad_streak, norms, self._spike_streak, audited_step, skipped_at)
 
     def _data_explains_spikes(self, progress: Progress) -> bool:
         """Returns whether a streak of spikes that ends at this step would be a lasting rise, and no divergence.
@@ -52,10 +55,11 @@ class Guard:
     def is_bad(self, progress: Progress, loss: Tensor, grad_norm: Tensor) -> Tensor:
         """Returns whether to skip the step. The loss and the norm are global, so all ranks agree without the host."""
         is_finite = (loss + grad_norm).isfinite()
+        bad = ~is_finite | (progress.step in self.known_bad_steps)
         if not self.config.spike_factor:
-            return ~is_finite
+            return bad
         is_spike = is_finite & (grad_norm > self.config.spike_factor * self._window.mean())
-        bad = is_spike | ~is_finite
+        bad = bad | is_spike
         self._window = torch.where(bad, self._window, torch.cat([self._window[1:], grad_norm[None]]))
         streak = (self._spike_streak_on_device + 1) * is_spike
         # Decided here, because the next step is queued before the host hears of this one.
@@ -70,6 +74,8 @@ class Guard:
         if self.tripped_at is not None:
             return
         self.skipped_steps += skipped
+        if skipped:
+            self._skipped_at.append(progress.step)
         self.bad_streak = self.bad_streak + 1 if skipped else 0
         self._spike_streak = self._spike_streak + 1 if skipped and is_finite else 0
         if self._spike_streak >= self.config.max_bad_steps and self._data_explains_spikes(progress):
