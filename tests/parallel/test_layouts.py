@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from olmo_train import Transformer
-from tests.plugins.test_plugins import IDEAS
 from tests.support.lab import Lab, assert_close, assert_identical, write_tokens
 from tests.support.layouts import LAYOUTS, C, P, T, slow
 from tests.support.meddling import nan_in, poison, without_generating_code
+from tests.train.test_plugins import IDEAS
 
 # Nothing here divides: 3 layers, a vocabulary of 257, an MLP of 45, 30 positions, and a ramp from 1 sample.
 AWKWARD = (

@@ -14,7 +14,7 @@ from olmo_train.train import checksum
 from tests.support.lab import assert_same_state, write_tokens
 from tests.support.ranks import ROOT
 
-IDEAS = (f"plugins=[{ROOT}/tests/plugins/ideas.py]", "model.mlp=kitchen_sink")
+IDEAS = (f"plugins=[{ROOT}/tests/support/plugins/ideas.py]", "model.mlp=kitchen_sink")
 EXPERTS = "model.moe={n_experts: 4, top_k: 2, bias_rate: 0.01}"
 
 

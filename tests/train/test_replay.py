@@ -196,7 +196,7 @@ def test_it_uses_the_recorded_threads_and_says_what_else_differs(lab, cli, monke
 
 
 def test_a_run_folder_imports_no_code_and_plug_ins_keep_their_state(lab, cli):
-    ideas = ROOT / "tests/plugins/ideas.py"
+    ideas = ROOT / "tests/support/plugins/ideas.py"
     options = (
         f"plugins=[{ideas}, {ROOT}/examples/gradient_share.py]",
         "model.mlp=kitchen_sink",

@@ -1,7 +1,6 @@
 """A plug-in's mistake is refused before the run, and what is merely unusual trains rightly."""
 
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,12 +9,13 @@ from olmo_train import Transformer, UserError
 from olmo_train.optim.muon import orthogonalise
 from olmo_train.plan.parameters import require_separate_conversations
 from olmo_train.train.start.plugin_check import check_plugins, plugin_problems
-from tests.experts.test_experts import MOE, E, keeping_gradients
+from tests.model.test_experts import MOE, E, keeping_gradients
 from tests.parallel.test_layouts import assert_same_rows
-from tests.plugins.test_plugins import SINK
 from tests.support.layouts import C
+from tests.support.ranks import ROOT
+from tests.train.test_plugins import SINK
 
-MISTAKES = f"plugins={Path(__file__).with_name('mistakes.py')}"
+MISTAKES = f"plugins={ROOT}/tests/support/plugins/mistakes.py"
 MASKING = "data={document_masking: true, eos_token_id: 9}"
 LOOK_AHEAD = ["bidirectional", "one_ahead", "detached_mean", "chunk_mean", "second_layer_only", "training_only"]
 

@@ -15,7 +15,7 @@ from tests.support.layouts import LAYOUTS
 from tests.support.ranks import ROOT, on_ranks
 from tests.support.samples import in_order, trained_on
 
-SOURCES = (f"plugins={ROOT}/tests/plugins/sources.py", "data.paths=[]")
+SOURCES = (f"plugins={ROOT}/tests/support/plugins/sources.py", "data.paths=[]")
 
 
 def alone(entry):

@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ from tests.support.lab import (
 from tests.support.meddling import nan_in
 from tests.support.ranks import ROOT, on_ranks
 
-IDEAS = f"plugins={Path(__file__).with_name('ideas.py')}"
+IDEAS = f"plugins={ROOT}/tests/support/plugins/ideas.py"
 SINK = (IDEAS, "model.mlp=kitchen_sink")
 
 

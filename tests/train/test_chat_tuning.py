@@ -12,12 +12,12 @@ from olmo_train import Trainer, UserError
 from olmo_train.cli import main
 from olmo_train.data.inputs import open_stream
 from olmo_train.data.loader import Loader
-from tests.experts.test_experts import MOE, E
+from tests.model.test_experts import MOE, E
 from tests.parallel.test_layouts import assert_same_rows
-from tests.plugins.test_plugins import IDEAS
 from tests.support.chats import CHATML, END, examples_in, messages, short_chats, write_chat_tokenizer, write_records
 from tests.support.lab import LOSS, NORM, Lab, assert_identical
 from tests.support.layouts import C, P, T, slow
+from tests.train.test_plugins import IDEAS
 
 HELD = "eval/held/CrossEntropyLoss"
 

@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,15 +14,15 @@ from olmo_train.data.tokenizer import load_tokenizer
 from olmo_train.inference.cache import CachedDecoder, UncachedDecoder, decoder_for
 from olmo_train.parallel.layout import Layout
 from olmo_train.plan.estimate import holding
-from tests.experts.test_experts import keeping_gradients
+from tests.model.test_experts import keeping_gradients
 from tests.parallel.test_layouts import assert_same_rows
-from tests.plugins.test_plugins import held_out
 from tests.support.lab import LOSS, ROUNDING, Lab, assert_close, assert_identical
 from tests.support.layouts import C, P, T, slow
 from tests.support.meddling import without_generating_code
 from tests.support.ranks import ROOT
+from tests.train.test_plugins import held_out
 
-PARTS = f"plugins=[{Path(__file__).with_name('whole_parts.py')}, {ROOT}/examples/capped_attention.py]"
+PARTS = f"plugins=[{ROOT}/tests/support/plugins/whole_parts.py, {ROOT}/examples/capped_attention.py]"
 MASKING = "data={document_masking: true, eos_token_id: 9}"
 RECOMPUTE = "train.activation_checkpointing=true"
 # Neither the sequence nor the batch divides, so there is padding of both kinds.
