@@ -1,9 +1,13 @@
-"""The private names of torch that the model and the step need, because no public one does their work.
+"""The private names of torch that this package needs, because no public one does their work.
 
 Each is looked up when it is called, so that a rename in torch stops only the runs that use it.
+The only others are in parallel/gloo.py and job/collective_log.py.
 """
 
+from pathlib import Path
+
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 
@@ -30,6 +34,39 @@ def softmax_gradient(upstream: Tensor, weights: Tensor) -> Tensor:
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Return x @ weight.T by oneDNN, where torch would choose MKL."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def onednn_has_bf16() -> bool:
+    """Return whether oneDNN multiplies in bf16 on this CPU, natively or by emulation."""
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def default_store() -> dist.Store:
+    """Return the store that the default process group was started with."""
+    return dist.distributed_c10d._get_default_store()
+
+
+# The compiler's settings
+
+
+def allow_compilations(count: int) -> None:
+    """Let one function be compiled at least this many times."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
+def recompute_with_the_default_generator() -> None:
+    """Otherwise recomputed attention dropout has a generator of its own, which `manual_seed` does not reset."""
+    from torch._functorch import config
+
+    config.graphsafe_rng_functionalization = False
+
+
+def inductor_cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
 
 
 # The collectives that the compiler can trace. Each takes a process group's name.

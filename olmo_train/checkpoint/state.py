@@ -18,7 +18,7 @@ class Weights(ABC):
     name: str
     model: ModelConfig
     seed = 0
-    optimizer: str | None = None  # whose state is stored; None or empty if none is
+    optimizer: str | None = None  # the name of the one whose state is stored; None or empty if there is no state
     optimizer_updates: int = 0
     optimizer_description: dict[str, Any] | None = None
 
@@ -33,6 +33,7 @@ class Weights(ABC):
         """Refuse a model that needs a plug-in which the user has not imported."""
 
     def restore(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
+        """Load this rank's pieces of the weights and, if an optimizer is given, of its state."""
         self.fill("model", model_pieces(model))
         if optimizer:
             optimizer.reset(self.optimizer_description)
@@ -41,6 +42,10 @@ class Weights(ABC):
 
 
 def model_pieces(model: nn.Module) -> dict[str, Piece]:
-    first = next(model.parameters())
-    buffers = {name: replicated_piece(buffer, beside=first) for name, buffer in saved_buffers(model).items()}
-    return {name: piece_of(parameter) for name, parameter in model.named_parameters()} | buffers
+    """Return this rank's piece of each parameter and saved buffer, by name."""
+    pieces = {name: piece_of(parameter) for name, parameter in model.named_parameters()}
+
+    any_parameter = next(model.parameters())  # Its mesh says which ranks hold a copy of a buffer.
+    for name, buffer in saved_buffers(model).items():
+        pieces[name] = replicated_piece(buffer, beside=any_parameter)
+    return pieces

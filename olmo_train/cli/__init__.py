@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def whole_number(text: str) -> int:
-    """Parses a flag's value as a config does, so `1e3` and `1_000` are counts. An argparse `type`."""
+    """Parse a flag's value as a config would, so that `1e3` and `1_000` are counts."""
     from olmo_train.config.schema import convert  # Not at the top, so that --help stays quick.
 
     try:
@@ -61,7 +61,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", default=[], help="a file or module that the checkpoint needs")
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _build_parser() -> _Parser:
     parser = _Parser("olmo-train", description="Pretrains OLMo-style language models.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
@@ -69,13 +69,20 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run, started_at=time.time())
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _build_parser()
     argv = list(sys.argv[1:] if argv is None else argv)
-    args, extra = parser.parse_known_args(argv)
-    if "overrides" in args:  # In the order typed, because the last one wins.
-        overrides = {*args.overrides, *extra}
+    args, unknown = parser.parse_known_args(argv)
+
+    if "overrides" in args:
+        # argparse takes `a.b=1` and leaves `--a.b=1`. Keep both in the order typed, because the last one wins.
+        overrides = {*args.overrides, *unknown}
         args.overrides = [word for word in argv if word in overrides]
-    elif extra:
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return args
 
 
@@ -88,6 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A cluster's locale is often ASCII.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.excepthook = _show_traceback
+
     args = _parse(argv)
     try:
         import_plugins(getattr(args, "plugin", []))
@@ -97,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         write_or_drop(sys.stderr, f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(130)  # As a shell reports SIGINT.
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         discard_output(sys.stdout)
-        sys.exit(141)
+        sys.exit(141)  # As a shell reports SIGPIPE.

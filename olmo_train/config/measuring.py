@@ -1,18 +1,13 @@
 """Measures a part that does not state its cost, on a module that is built without storage."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from olmo_train.base.blocks import BRANCH_INPUTS, BlockInputs
-from olmo_train.base.errors import require
 from olmo_train.base.registry import named_by
 from olmo_train.base.tensor_split import Cut, cuts_of
-
-if TYPE_CHECKING:
-    from olmo_train.config.model import ModelConfig
-    from olmo_train.config.part import Part
 
 _POSITIONS = 16  # So few that attention's scores, which a real kernel does not keep, hardly count.
 
@@ -24,23 +19,8 @@ class Measures(NamedTuple):
     kept_values: int  # for each token, for the backward pass
 
 
-_measured: dict[tuple["Part", str, int], Measures] = {}
-
-
-def measure(part: "Part", model: "ModelConfig", layer: int) -> Measures:
-    key = (part, model.cache_key(), layer)
-    if key not in _measured:
-        with torch.device("meta"):
-            _measured[key] = _measure(part, part.build(model, layer), model)
-    return _measured[key]
-
-
-def _measure(part: "Part", module: nn.Module, model: "ModelConfig") -> Measures:
-    styles = part.said_by(module, "tensor_split") or {}
-    require(
-        not styles or part.kind != "block",
-        f"{part.label} has a `tensor_split`, which is for an attention or an MLP; a block runs whole on each rank",
-    )
+def measure(module: nn.Module, kind: str, styles: dict[str, Any], d_model: int, head_size: int) -> Measures:
+    """Measure a block, an attention or an MLP whose `tensor_split` is `styles`. The default device must be `meta`."""
     parameters = dict(module.named_parameters())
     cuts = [
         (name, cut, parameters[name].shape[cut.dim])
@@ -51,7 +31,7 @@ def _measure(part: "Part", module: nn.Module, model: "ModelConfig") -> Measures:
     split = sum(parameters[name].numel() for name, _, _ in cuts)
 
     try:
-        kept_values = _values_kept_by_autograd(part, module, model)
+        kept_values = _values_kept_by_autograd(module, kind, d_model, head_size)
     except Exception:
         # `meta` has no values to branch on, and a later block needs a carry. A real mistake shows in the trial.
         layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
@@ -59,9 +39,9 @@ def _measure(part: "Part", module: nn.Module, model: "ModelConfig") -> Measures:
     return Measures(total, total - split, cuts, kept_values)
 
 
-def _values_kept_by_autograd(part: "Part", module: nn.Module, model: "ModelConfig") -> int:
-    x = torch.empty(1, _POSITIONS, model.d_model, requires_grad=True)
-    rope = torch.empty(1, _POSITIONS, 2, model.head_size // 2)
+def _values_kept_by_autograd(module: nn.Module, kind: str, d_model: int, head_size: int) -> int:
+    x = torch.empty(1, _POSITIONS, d_model, requires_grad=True)
+    rope = torch.empty(1, _POSITIONS, 2, head_size // 2)
     inputs = BlockInputs(rope, None, None, None, torch.zeros(1, _POSITIONS, dtype=torch.long), carry={})
     kept = []
 
@@ -70,10 +50,10 @@ def _values_kept_by_autograd(part: "Part", module: nn.Module, model: "ModelConfi
         return tensor
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        if part.kind == "block":
+        if kind == "block":
             module(x, inputs)
         else:
-            module(x, **named_by(module.forward, {name: getattr(inputs, name) for name in BRANCH_INPUTS[part.kind]}))
+            module(x, **named_by(module.forward, {name: getattr(inputs, name) for name in BRANCH_INPUTS[kind]}))
 
     # Views of one tensor share a storage.
     constants = {tensor.untyped_storage() for tensor in (rope, *module.parameters(), *module.buffers())}

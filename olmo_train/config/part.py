@@ -6,13 +6,17 @@ The rest of the code asks a `Part`, and never tests a name. The built-in ones ar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from olmo_train.base.errors import require
 from olmo_train.base.registry import find, is_built_in, lookup
 
 if TYPE_CHECKING:
     from torch import nn
 
     from olmo_train.config.measuring import Measures
-    from olmo_train.config.model import ModelConfig
+
+# A `ModelConfig`. It is made of parts, so it imports this module and cannot be named here.
+Model = Any
+_measured: "dict[tuple[Part, str, int], Measures]" = {}
 
 
 class Cost(NamedTuple):
@@ -76,31 +80,31 @@ class Part:
     def label(self) -> str:
         return f"the {self.kind} {self.name!r}"
 
-    def build(self, model: "ModelConfig", layer: int) -> "nn.Module":
+    def build(self, model: Model, layer: int) -> "nn.Module":
         return lookup(self.kind, self.name)(model.with_head_dim(), layer)
 
-    def branches(self, model: "ModelConfig", layer: int) -> "dict[str, Part]":
+    def branches(self, model: Model, layer: int) -> "dict[str, Part]":
         """Return the parts that a block is made of, by the names of its children. Its own facts leave them out."""
         return {}
 
-    def settled_keys(self, model: "ModelConfig") -> dict[str, object]:
+    def settled_keys(self, model: Model) -> dict[str, object]:
         """Return the values that it gives to those of its keys whose default depends on others."""
         return {}
 
-    def cost(self, model: "ModelConfig", layer: int) -> Cost:
+    def cost(self, model: Model, layer: int) -> Cost:
         measures = self._measure(model, layer)
         return Cost(measures.parameters, replicated=measures.replicated)
 
-    def mixing_flops(self, model: "ModelConfig", keys: int) -> int:
+    def mixing_flops(self, model: Model, keys: int) -> int:
         """Return a token's work that involves no weight, forward and backward, if it may see this many keys."""
         return 0 if self.kind == "mlp" else 12 * model.q_width * keys
 
-    def activations(self, model: "ModelConfig", layer: int, computing: Computing) -> Activations:
+    def activations(self, model: Model, layer: int, computing: Computing) -> Activations:
         measures = self._measure(model, layer)
         kept = computing.value_bytes * measures.kept_values // (computing.degrees.tensor if measures.cuts else 1)
         return Activations(kept, passing=kept // 2)
 
-    def layout_problem(self, model: "ModelConfig", layer: int, degrees: Degrees) -> str | None:
+    def layout_problem(self, model: Model, layer: int, degrees: Degrees) -> str | None:
         """Return why it cannot run at these degrees, if it cannot."""
         if degrees.context > 1 and self.kind != "mlp" and not self._splits_by_context:
             return f"{self.label} does not say that it `splits_by_context`, as parallel.context needs"
@@ -129,10 +133,23 @@ class Part:
     def _splits_by_context(self) -> bool:
         return bool(getattr(lookup(self.kind, self.name), "splits_by_context", False))
 
-    def _measure(self, model: "ModelConfig", layer: int) -> "Measures":
-        from olmo_train.config.measuring import measure  # It loads torch.
+    def _measure(self, model: Model, layer: int) -> "Measures":
+        import torch  # Only here, so that a model of built-in parts is described without it.
 
-        return measure(self, model, layer)
+        from olmo_train.config.measuring import measure
+
+        key = (self, model.cache_key(), layer)
+        if key not in _measured:
+            with torch.device("meta"):
+                module = self.build(model, layer)
+                styles = self.said_by(module, "tensor_split") or {}
+                require(
+                    not styles or self.kind != "block",
+                    f"{self.label} has a `tensor_split`, which is for an attention or an MLP; "
+                    "a block runs whole on each rank",
+                )
+                _measured[key] = measure(module, self.kind, styles, model.d_model, model.head_size)
+        return _measured[key]
 
 
 def find_part(kind: str, name: str) -> Part:

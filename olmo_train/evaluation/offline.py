@@ -118,7 +118,7 @@ def evaluate_checkpoint(
     def run(weights: Weights) -> dict[str, float]:
         on_first = world.hosts.on_first
         config = on_first(lambda: _config_for(weights, config_path, evaluators, overrides))
-        tokenizer = on_first(lambda: with_extras_of(weights.tokenizer(), find_tokenizer(config, [])))
+        tokenizer = on_first(lambda: with_extras_of(weights.tokenizer(), find_tokenizer(config.data, [])))
         opened = on_first(lambda: open_evaluators(config, tokenizer))
         require(
             opened,
@@ -134,6 +134,7 @@ def evaluate_checkpoint(
         world.hosts.on_each(lambda: weights.restore(split.model))
 
         batch_size = max(1, _BATCH_TOKENS // config.data.seq_len)
-        return evaluate(opened, Scorer(split, batch_size, masking_eos_id(config, tokenizer)))
+        eos_id = masking_eos_id(config.data, config.model.vocab_size, tokenizer)
+        return evaluate(opened, Scorer(split, batch_size, eos_id))
 
     return use_weights(path, run, world.hosts)

@@ -15,10 +15,10 @@ from itertools import combinations
 
 import psutil
 import torch
-import torch._functorch.config
 import torch.distributed as dist
 import torch.utils.deterministic
 
+from olmo_train.base import torch_private
 from olmo_train.base.console import say, warn
 from olmo_train.job.cards import Machine, find_card
 from olmo_train.job.world import World
@@ -39,7 +39,7 @@ def has_native_bf16(device: torch.device) -> bool:
     # oneDNN also claims bf16 where it only emulates it, many times slower than fp32.
     features = torch.cpu.get_capabilities()
     has_instructions = features.get("avx512_bf16") or features.get("amx_bf16")
-    return bool(has_instructions) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(has_instructions) and torch_private.onednn_has_bf16()
 
 
 def has_float8(device: torch.device) -> bool:
@@ -127,10 +127,8 @@ def tune(deterministic: bool, device: str = "auto") -> None:
     Call it before the first use of a GPU: NCCL, cuBLAS and the allocator read their settings once.
     """
     # Each micro-batch size of a ramp, and each Trainer in a process, is one more entry.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Otherwise recomputed attention dropout has its own generator, which a step's seed does not
-    # reset.
-    torch._functorch.config.graphsafe_rng_functionalization = False
+    torch_private.allow_compilations(64)
+    torch_private.recompute_with_the_default_generator()
     if device != "cpu" and torch.cuda.is_available():
         _tune_gpu(deterministic)
     elif platform.libc_ver()[0] == "glibc":

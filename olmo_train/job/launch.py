@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch.distributed as dist
 
+from olmo_train.base import torch_private
 from olmo_train.job.network import raise_open_file_limit
 
 # Loading torch from a cold shared disk can take one node many minutes longer than another.
@@ -186,7 +187,7 @@ def _meet(rank: int, size: int, seconds: float) -> Job:
 
 def _join_the_programs_job() -> Job:
     """The program that uses this library has started the process group."""
-    store = dist.PrefixStore("olmo_train", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore("olmo_train", torch_private.default_store())
     strangers = Job(store, dist.get_rank(), [_introduction()] * dist.get_world_size())
     members = strangers.exchange("joined", _introduction())
     return Job(store, strangers.rank, [Member(*member) for member in members])

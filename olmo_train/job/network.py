@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 
 def raise_open_file_limit() -> None:
-    """The usual soft limit of 1,024 is less than the connections of a few hundred ranks."""
+    """Raise the soft limit to the hard one: the usual 1,024 is too few for a few hundred ranks."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS reports a hard limit that it does not grant.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -23,12 +23,15 @@ def choose_gloo_interface() -> None:
     Left alone, gloo binds to what the host's name resolves to, which other nodes may not reach.
     """
     wanted = os.environ.get("NCCL_SOCKET_IFNAME", "")
-    if "GLOO_SOCKET_IFNAME" in os.environ or not wanted or wanted.startswith("^"):
+    is_exclusion = wanted.startswith("^")
+    if "GLOO_SOCKET_IFNAME" in os.environ or not wanted or is_exclusion:
         return
+
+    are_prefixes = not wanted.startswith("=")
     up = sorted(name for name, stats in psutil.net_if_stats().items() if stats.isup)
-    for prefix in wanted.removeprefix("=").split(","):  # With a leading =, these are whole names.
+    for entry in wanted.removeprefix("=").split(","):
         for name in up:
-            if name == prefix or (name.startswith(prefix) and not wanted.startswith("=")):
+            if name == entry or (are_prefixes and name.startswith(entry)):
                 os.environ["GLOO_SOCKET_IFNAME"] = name
                 return
 
@@ -40,6 +43,7 @@ def new_host_group(timeout: timedelta) -> dist.ProcessGroup:
     group = dist.new_group(backend="gloo", timeout=timeout)
     if given is None:
         del os.environ["TORCH_GLOO_LAZY_INIT"]
+
     # Connect those pairs now. Later, the death of a peer that was never reached would go unnoticed.
     mine = torch.zeros(1, device="cpu")
     dist.all_gather([torch.zeros_like(mine) for _ in range(group.size())], mine, group)

@@ -20,17 +20,23 @@ def received() -> bool:
 
 def set_requeue(wanted: bool) -> None:
     """Create or remove the file by which a job script learns that a signal cut the run short."""
-    if (name := os.environ.get(REQUEUE_VARIABLE)) and is_first_rank():
-        with suppress(FileNotFoundError):  # The job script has ended, and its folder is gone.
-            Path(name).touch() if wanted else Path(name).unlink()
+    name = os.environ.get(REQUEUE_VARIABLE)
+    if not name or not is_first_rank():
+        return
+
+    with suppress(FileNotFoundError):  # There is no such file, or the job script has ended and its folder is gone.
+        if wanted:
+            Path(name).touch()
+        else:
+            Path(name).unlink()
 
 
 def _note(number: int, _: object) -> None:
     _received.set()
     if number == signal.SIGINT:  # A second Ctrl-C does not wait.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The warning of a time limit counts at once, as the run may not live to stop. SIGTERM does not:
-    # a launcher also sends it when another rank has crashed.
+    # SIGUSR1 warns of the time limit. Ask to be requeued now, as the job may be killed before it has stopped.
+    # SIGTERM is no such warning: a launcher also sends it when another rank has crashed.
     if number == signal.SIGUSR1:
         set_requeue(True)
 
@@ -38,16 +44,20 @@ def _note(number: int, _: object) -> None:
 @contextmanager
 def noting(*numbers: signal.Signals) -> Iterator[None]:
     """In this block, these signals only make `received()` true. Blocks may nest."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    handled = [number for number in numbers if in_main_thread and not (number == signal.SIGHUP and under_nohup)]
+    handled = list(numbers)
+    if threading.current_thread() is not threading.main_thread():  # No other thread may set a handler.
+        handled = []
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The user ran `nohup`.
+        handled = [number for number in handled if number != signal.SIGHUP]
+
     previous = {number: signal.signal(number, _note) for number in handled}
     try:
         yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        if _note not in previous.values():
+        is_nested = _note in previous.values()
+        if not is_nested:
             _received.clear()
 
 
@@ -56,6 +66,7 @@ def overhearing() -> Iterator[Callable[[], bool]]:
     """Yield a function that tells any thread whether a scheduler's signal has come. Call it in the main thread.
 
     Python runs a handler only when the main thread returns from C, which a stalled one never does.
+    But it writes each signal's number to the wake-up pipe at once.
     """
     reader, writer = os.pipe()
     for end in (reader, writer):

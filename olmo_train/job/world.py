@@ -28,18 +28,19 @@ class Hosts:
     group: dist.ProcessGroup | None = None
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.group is not None:
             dist.all_gather_object(values, value, self.group)
         return values
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result. A UserError on any rank is raised on all, so that none is left waiting."""
+        """Run `action` on every rank, and return all results. A UserError is raised on all, so that none waits."""
         outcomes = self.gather(_attempt(action))
         return [_unwrap(outcome) for outcome in outcomes]
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Runs `action` on rank 0 alone. Every rank gets its result or its UserError."""
+        """Run `action` on rank 0 alone. Every rank gets its result or its UserError."""
         box = [_attempt(action) if self.rank == 0 else None]
         if self.group is not None:
             dist.broadcast_object_list(box, 0, self.group)
@@ -47,6 +48,7 @@ class Hosts:
 
 
 def _attempt(action: Callable[[], Any]) -> Any:
+    """Return the action's result or its UserError, either of which can be sent to the other ranks."""
     try:
         return action()
     except UserError as error:
@@ -61,22 +63,24 @@ def _unwrap(outcome: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class World:
+    """This process's place in its job."""
+
     rank: int
     size: int
-    node_size: int
+    node_size: int  # the ranks on this node
     device: torch.device
     hosts: Hosts
     background: Hosts  # for the thread that saves, whose collectives must not mix with the loop's
 
 
 def collective_timeout(timeout: float | str) -> timedelta:
-    """Return torch's own limit for a given `parallel.timeout`. The watchdog, which names the cause, goes first."""
+    """Return torch's own limit on a collective. It is above the watchdog's, whose message names the cause."""
     seconds = LONGEST_SECONDS if isinstance(timeout, str) else timeout
     return timedelta(seconds=seconds + 60)
 
 
 _world: World | None = None
-_attempts = itertools.count()
+_attempts = itertools.count()  # Each start of the groups needs keys of its own in the store.
 
 
 def join_world(device: str = "auto", timeout: float | str = "auto") -> World:
@@ -107,6 +111,7 @@ def _start_groups(wanted_device: str, timeout: float | str) -> World:
 
 
 def leave_world() -> None:
+    """Wait for all ranks, and end the process groups."""
     if _world is not None and _world.size > 1 and dist.is_initialized():
         _world.hosts.gather(None)  # Rank 0 may host the store, which the others need to the end.
         dist.destroy_process_group()

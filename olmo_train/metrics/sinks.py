@@ -13,6 +13,7 @@ from typing import Protocol
 from olmo_train.base.console import warn
 from olmo_train.base.errors import require
 from olmo_train.config import RunConfig
+from olmo_train.config.loop import LogConfig
 from olmo_train.metrics.history import Row
 from olmo_train.metrics.wandb_files import last_step_on_disk, wandb_has_key
 from olmo_train.storage import LocalLocation, Location, locate
@@ -126,8 +127,8 @@ class Wandb:
         self._run.finish(exit_code=int(failed))
 
 
-def check_tensorboard(config: RunConfig) -> None:
-    if config.log.tensorboard:
+def check_tensorboard(log: LogConfig) -> None:
+    if log.tensorboard:
         require(find_spec("tensorboard"), "log.tensorboard needs the extra: pip install '.[tensorboard]'")
 
 

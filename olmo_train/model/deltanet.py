@@ -12,7 +12,7 @@ from olmo_train.config.model import ModelConfig
 from olmo_train.model.caches import Cache
 from olmo_train.model.kernels.delta_rule import gated_delta_rule
 from olmo_train.model.layers import Linear, PreciseLinear
-from olmo_train.model.parts.deltanet import DeltaNetShape
+from olmo_train.model.parts.deltanet_shape import DeltaNetShape
 
 
 class StateCache(Cache):

@@ -42,12 +42,15 @@ class ForwardPass:
         self.head = head
 
     def mask(self, text: Text, window: int | None, training: bool) -> Mask:
+        """Return the attention mask of the layers that have this sliding window."""
         return make_mask(text.tokens, text.documents, window, sparse=text.tokens.is_cuda and training)
 
     def before_block(self, layer: int, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, BlockInputs]:
+        """Return what this layer's block is called with."""
         return x, inputs
 
     def after_block(self, layer: int, output: BlockOutput) -> Tensor:
+        """Return the residual stream for the next block. Training collects the block's losses here."""
         return output.x
 
     def read(self, readout: Readout) -> Any:
@@ -56,6 +59,8 @@ class ForwardPass:
 
 
 class BuiltPart(NamedTuple):
+    """A block, an attention or an MLP of a built model."""
+
     layer: int
     name: str  # of the module in the model, such as "blocks.0.mlp"
     part: Part
@@ -70,7 +75,7 @@ class Transformer(nn.Module):
         self.config = config
         self.seed = seed
         layers = range(config.n_layers)
-        block_parts = [config.layer_parts(layer)[""] for layer in layers]
+        block_parts = [config.layer_parts(layer)[""] for layer in layers]  # The empty path is the block itself.
 
         self.embedding = Embedding(config.n_logits, config.d_model)
         self.blocks = nn.ModuleList(build_module(block_parts[layer], config, layer) for layer in layers)
@@ -123,13 +128,14 @@ class Transformer(nn.Module):
             rope, mask = by_window[window]
 
             inputs = BlockInputs(rope, mask, text.positions, text.documents, text.tokens, dict(carry))
-            output = self._run_block(layer, *forward_pass.before_block(layer, x, inputs))
+            x, inputs = forward_pass.before_block(layer, x, inputs)
+            output = self._run_block(layer, x, inputs)
             x = forward_pass.after_block(layer, output)
             carry = carry | output.carry
         return BlockOutput(x, carry)
 
     def read_out(self, x: Tensor, forward_pass: ForwardPass) -> Any:
-        """Return what `forward_pass` reads from the last hidden state. The ends may be on other devices than `x`."""
+        """Return what `forward_pass` reads from the last hidden state, which moves to the head's device."""
         weight = (self.head or self.embedding).weight
         if self.norm.weight is not None:
             x = x.to(self.norm.weight.device)
@@ -140,10 +146,12 @@ class Transformer(nn.Module):
         def read(hidden: Tensor, weight: Tensor) -> Any:
             return forward_pass.read(self.make_readout(hidden, weight))
 
-        return read(hidden, weight) if self.head is None else self.head(hidden, read)
+        if self.head is None:
+            return read(hidden, weight)
+        return self.head(hidden, read)  # FSDP gathers the head's weight only during its own forward.
 
     def make_readout(self, hidden: Tensor, weight: Tensor) -> Readout:
-        """Tensor parallelism replaces this."""
+        """Return the readout over the whole vocabulary. Tensor parallelism overrides this."""
         return Readout(hidden, weight, self.config.vocab_size)
 
     def _rope_rows(self, text: Text, window: int | None) -> Tensor:
@@ -151,6 +159,7 @@ class Transformer(nn.Module):
         return table(text.tokens.shape[1] if text.positions is None else text.positions)
 
     def _run_block(self, layer: int, x: Tensor, inputs: BlockInputs) -> BlockOutput:
+        """Call a block. A plug-in's runs under autocast, and may return another dtype than it was given."""
         if self._is_native[layer]:
             return as_block_output(self.blocks[layer](x, inputs))
         with in_dtype_of(x):
@@ -199,7 +208,8 @@ class Transformer(nn.Module):
         for built in self.each_part():
             values = given_values(built.part, built.module, self.config, built.layer, self.seed)
             for own_name, value in values.items():
-                if (name := f"{built.name}.{own_name}") in unset:
+                name = f"{built.name}.{own_name}"
+                if name in unset:
                     piece = piece_of(unset.pop(name))
                     piece.local.copy_(value[piece.slices])
 

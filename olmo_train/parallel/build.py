@@ -62,7 +62,7 @@ class SplitModel:
         return self.model(tokens, documents=documents, positions=positions, forward_pass=ForwardPass(head))
 
     def finish_gradients(self) -> None:
-        """Correct what FSDP's reductions leave out."""
+        """Complete the gradients, after the last backward pass of a step."""
         if self.exact:
             self.exact.finish()
         if self.pipeline:
@@ -71,13 +71,21 @@ class SplitModel:
         # FSDP has averaged the experts' gradients over tensor / expert times as many ranks as the others'.
         layout = self.mesh.layout
         if layout.has_experts and layout.tensor != layout.expert and not self.exact:
-            apart = [experts for _, block in self.model.each_block() if (experts := experts_set_apart(block))]
-            for parameter in (parameter for experts in apart for parameter in experts.parameters()):
+            self._scale_expert_gradients(layout.tensor / layout.expert)
+
+    def _scale_expert_gradients(self, factor: float) -> None:
+        for _, block in self.model.each_block():
+            experts = experts_set_apart(block)
+            if not experts:
+                continue
+            for parameter in experts.parameters():
                 if parameter.grad is not None:
-                    local(parameter.grad).mul_(layout.tensor / layout.expert)
+                    local(parameter.grad).mul_(factor)
 
     def free_whole_weights(self) -> None:
-        for root in self.pipeline.stages if self.pipeline else [self.model]:
+        """Drop the gathered weights that FSDP may still hold, and keep only this rank's shards."""
+        roots = self.pipeline.stages if self.pipeline else [self.model]
+        for root in roots:
             free_whole_weights(root)
 
 
@@ -102,7 +110,8 @@ def build_model(
 
     # Transform
     for name, parameter in model.named_parameters():
-        parameter.requires_grad &= not is_frozen(name)
+        if is_frozen(name):
+            parameter.requires_grad = False
     trained_names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     frozen_buffers = _frozen_buffers(model, is_frozen)
     if float8:
@@ -111,7 +120,8 @@ def build_model(
     # Split. Context goes inside tensor parallelism, which first gathers this rank's part of the context.
     context = None
     if mesh.context:
-        context = ContextSplit(model, mesh.context, recomputes_all=all(map(recomputes, range(config.n_layers))))
+        recomputes_all = all(recomputes(layer) for layer in range(config.n_layers))
+        context = ContextSplit(model, mesh.context, recomputes_all=recomputes_all)
     if mesh.tensor:
         split_tensors(model, mesh.tensor)
     pipeline = Pipeline(model, mesh, dtype, extras) if mesh.pipeline else None
@@ -135,12 +145,14 @@ def build_model(
 
 
 def _prepare_block(block: nn.Module, parts: dict[str, Part], mesh: Mesh, *, recomputes: bool, compiled: bool) -> None:
-    fullgraph = all(part.is_native for part in parts.values())
+    """Spread a block's experts, and apply activation checkpointing and compilation."""
+    fullgraph = all(part.is_native for part in parts.values())  # A plug-in may break the graph.
     if mesh.expert_weights and mixture_in(block):
         split_experts(block, mesh.experts, recomputes=recomputes, compiled=compiled, fullgraph=fullgraph)
         return
 
-    if not parts[""].is_native:
+    is_plugin_block = not parts[""].is_native
+    if is_plugin_block:
         mix_in(block, _ReturnsNoViews)
     if recomputes:
         mix_in(block, _Recomputed)
@@ -151,7 +163,7 @@ def _prepare_block(block: nn.Module, parts: dict[str, Part], mesh: Mesh, *, reco
 
 
 class _ReturnsNoViews(nn.Module):
-    """FSDP hooks what a block returns, and a later block that wrote to a view in place would drop that hook."""
+    """Copies a block's outputs. FSDP hooks them, and a later in-place write to a view would drop that hook."""
 
     def forward(self, x: Tensor, inputs: BlockInputs) -> BlockOutput:
         output = as_block_output(super().forward(x, inputs))
@@ -173,6 +185,7 @@ def _frozen_buffers(model: Transformer, is_frozen: Callable[[str], bool]) -> fro
     """Return the buffers that are frozen by their own names, or because all parameters of their module are."""
 
     def has_frozen_module(name: str) -> bool:
+        """Ask the nearest enclosing module that has parameters."""
         path = name.rpartition(".")[0]
         parameters = [own for own, _ in model.get_submodule(path).named_parameters(path)]
         return all(map(is_frozen, parameters)) if parameters else has_frozen_module(path)
@@ -188,5 +201,6 @@ def materialise(model: Transformer) -> None:
         tensor.fill_(math.nan)
 
     model.reset_parameters()
-    if unset := [name for name, tensor in floats.items() if tensor.isnan().any()]:
+    unset = [name for name, tensor in floats.items() if tensor.isnan().any()]
+    if unset:
         raise RuntimeError(f"the root reset_parameters() left these tensors uninitialised: {', '.join(unset)}")

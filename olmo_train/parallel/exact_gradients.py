@@ -1,8 +1,10 @@
 """Sums the micro-batches' gradients exactly, in place of FSDP's reductions, for `train.same_bits`.
 
-Each gradient is rounded to a whole number of one small unit. fp64 adds whole numbers without error, so their sum is
+Each gradient is rounded to a whole number of one small quantum. fp64 adds whole numbers without error, so their sum is
 the same in any order, on any number of ranks. Ranks send each other their gradients as the backward pass made them,
 by an all-to-all, and each adds up its own shard. Replicas add their sums once a step.
+
+A unit is FSDP's: a module whose parameters are gathered together, such as a block.
 """
 
 import math
@@ -29,25 +31,25 @@ _FRACTION_BITS = 27
 _EAGER_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}  # values at a time, so that the fp64 copies stay small
 
 
-def gradient_unit(n_parameters: int) -> float:
+def gradient_quantum(n_parameters: int) -> float:
     """Return the power of two to which each micro-batch's gradient is rounded."""
     return 2.0 ** -(_FRACTION_BITS + math.ceil(math.log2(n_parameters) / 2))
 
 
 def largest_exact_norm(n_parameters: int) -> float:
     """Return a gradient norm below which no sum rounds. It leaves a factor of two for terms that cancel."""
-    return gradient_unit(n_parameters) * 2 ** (_EXACT_BITS - 1)
+    return gradient_quantum(n_parameters) * 2 ** (_EXACT_BITS - 1)
 
 
-def _add_rounded(total: Tensor, parts: Tensor, per_unit: float) -> None:
-    """total: (n,), in units. parts: (ranks, n)."""
-    total.add_((parts.float() * per_unit).round().double().sum(dim=0))
+def _add_rounded(total: Tensor, parts: Tensor, quanta_in_one: float) -> None:
+    """Round each rank's part to whole quanta, and add them all. total: (n,), in quanta. parts: (ranks, n)."""
+    total.add_((parts.float() * quanta_in_one).round().double().sum(dim=0))
 
 
-def _add_rounded_in_chunks(total: Tensor, parts: Tensor, per_unit: float) -> None:
+def _add_rounded_in_chunks(total: Tensor, parts: Tensor, quanta_in_one: float) -> None:
     size = max(1, _EAGER_CHUNK[total.device.type] // len(parts))
     for of_total, of_parts in zip(total.split(size), parts.split(size, dim=1), strict=True):
-        _add_rounded(of_total, of_parts, per_unit)
+        _add_rounded(of_total, of_parts, quanta_in_one)
 
 
 @cache
@@ -67,9 +69,9 @@ class _Slot:
 
     module: nn.Module
     name: str
-    sharded: Any
-    rows: int  # that a shard has, with its padding
-    size: int  # of such a shard
+    sharded: Any  # the parameter that the optimizer updates
+    rows: int  # in one rank's shard, with its padding
+    size: int  # the values in that shard
 
 
 class _Unit:
@@ -80,8 +82,11 @@ class _Unit:
         self.replica_group = mesh.get_group("replicate") if "replicate" in (mesh.mesh_dim_names or ()) else None
         self.slots = list(_slots(module, self.shard_group.size()))
         self.arrived: dict[_Slot, Tensor] = {}  # this pass's gradients
-        self.total: Tensor | None = None  # this rank's shard of the sum, in units
-        self.n_passes = 0  # that are in `total`
+        self.total: Tensor | None = None  # this rank's shard of the sum, in quanta
+        self.n_passes = 0  # the backward passes that `total` includes
+
+    def is_complete(self) -> bool:
+        return len(self.arrived) == len(self.slots)
 
     def outgoing(self, dtype: torch.dtype) -> Tensor:
         """Return this pass's gradients as (ranks, values), each rank's shard in its row, and forget them."""
@@ -91,18 +96,20 @@ class _Unit:
             gradient = self.arrived.pop(slot, None)
             if gradient is None:  # A plug-in may leave a parameter unused.
                 gradient = local(slot.sharded).new_zeros(ranks, slot.size, dtype=dtype)
-            elif missing := ranks * slot.rows - len(gradient):
-                gradient = F.pad(gradient, (0, 0) * (gradient.ndim - 1) + (0, missing))
+            elif missing_rows := ranks * slot.rows - len(gradient):
+                other_dimensions = (0, 0) * (gradient.ndim - 1)  # `pad` lists the last dimension first.
+                gradient = F.pad(gradient, (*other_dimensions, 0, missing_rows))
             by_slot.append(gradient.reshape(ranks, slot.size))
         return torch.cat(by_slot, dim=1) if len(by_slot) > 1 else by_slot[0].contiguous()
 
-    def give_gradients(self, unit: float) -> None:
+    def give_gradients(self, quantum: float) -> None:
+        """Turn the finished sum into each parameter's `grad`, and start over."""
         assert self.total is not None
         starts = accumulate((slot.size for slot in self.slots), initial=0)
         for slot, start in zip(self.slots, starts, strict=False):
             slot.sharded.grad = torch.empty_like(slot.sharded)
             gradient = local(slot.sharded.grad)
-            gradient.copy_(self.total[start : start + gradient.numel()].view_as(gradient)).mul_(unit)
+            gradient.copy_(self.total[start : start + gradient.numel()].view_as(gradient)).mul_(quantum)
         self.total = None
         self.n_passes = 0
 
@@ -122,7 +129,7 @@ def _slots(unit: nn.Module, ranks: int) -> Iterator[_Slot]:
             if parameter.requires_grad and parameter not in seen:
                 seen.add(parameter)
                 rows, *others = _gathered_shape(parameter)
-                shard_rows = -(-rows // ranks)
+                shard_rows = math.ceil(rows / ranks)
                 yield _Slot(module, name, parameter, shard_rows, shard_rows * math.prod(others))
 
 
@@ -143,19 +150,21 @@ class _Root:
     def __init__(self, units: list[_Unit], send: Callable[[_Unit], None]) -> None:
         self.units = units
         self._send = send
-        self._n_sent = 0
-        self._seen: set[_Slot] = set()
-        self.n_passes = 0  # that are complete
+        self._n_sent = 0  # of the units, in this pass
+        self._seen: set[_Slot] = set()  # the parameters that have a gradient in this pass; empty between passes
+        self.n_passes = 0  # the backward passes whose units have all been sent
 
     def take(self, unit: _Unit, slot: _Slot, gradient: Tensor) -> None:
+        """Keep one gradient, and send each unit whose turn has come and whose gradients have all arrived."""
         if slot in self._seen:  # A new pass has begun, and the last left a parameter unused.
             self.end_pass()
         self._seen.add(slot)
         unit.arrived[slot] = gradient
-        while self._seen and len(self.units[self._n_sent].arrived) == len(self.units[self._n_sent].slots):
+        while self._seen and self.units[self._n_sent].is_complete():
             self._send_next()
 
     def end_pass(self) -> None:
+        """Send the units that are left, with zeros for the gradients that never came."""
         while self._seen:
             self._send_next()
 
@@ -175,7 +184,7 @@ class ExactGradients:
         self, roots: list[list[tuple[nn.Module, DeviceMesh]]], n_parameters: int, dtype: torch.dtype, compiled: bool
     ) -> None:
         """Each root is a list of its FSDP units with their meshes, in the order of the backward pass."""
-        self._unit = gradient_unit(n_parameters)
+        self._quantum = gradient_quantum(n_parameters)
         self._dtype = dtype
         self._add = _compiled_add_rounded() if compiled else _add_rounded_in_chunks
         self._roots = [self._watch(units) for units in roots]
@@ -186,6 +195,7 @@ class ExactGradients:
         self._checksums: list[Tensor] | None = None
 
     def _watch(self, modules: list[tuple[nn.Module, DeviceMesh]]) -> _Root:
+        """Arrange to take the gradients of these units. The gathered parameters exist only once a unit has run."""
         units = {module: _Unit(module, mesh) for module, mesh in modules}
         root = _Root([unit for unit in units.values() if unit.slots], self._send)
         for module, unit in units.items():
@@ -194,7 +204,7 @@ class ExactGradients:
 
     def _hook_gathered(self, root: _Root, unit: _Unit) -> None:
         for slot in unit.slots:
-            gathered = getattr(slot.module, slot.name)  # FSDP keeps this object for good.
+            gathered = getattr(slot.module, slot.name)  # FSDP reuses this object in every pass.
             gathered.register_post_accumulate_grad_hook(partial(self._take, root, unit, slot))
 
     @torch.compiler.disable
@@ -206,7 +216,10 @@ class ExactGradients:
         root.take(unit, slot, gradient)
 
     def begin(self, n_passes: int, *, checksum: bool = False, only_checksum: bool = False) -> None:
-        """With `checksum`, note one of the first pass's gradients. With `only_checksum`, do nothing else with them."""
+        """Begin a step of this many backward passes.
+
+        With `checksum`, take a checksum of each unit's gradients in the first pass. `only_checksum` then drops them.
+        """
         self._n_passes = n_passes
         self._only_checksum = only_checksum
         self._checksums = [] if checksum or only_checksum else None
@@ -214,17 +227,18 @@ class ExactGradients:
             root.n_passes = 0
 
     def _send(self, unit: _Unit) -> None:
+        """Start the all-to-all that gives each rank of the shard group its part of this unit's gradients."""
         outgoing = unit.outgoing(self._dtype)
         is_first_pass = all(root.n_passes == 0 for root in self._roots if unit in root.units)
         if self._checksums is not None and is_first_pass:
             self._checksums.append(bit_sum(outgoing))
         if self._only_checksum:
             return
-        if len(outgoing) == 1:
+        if len(outgoing) == 1:  # The unit is not sharded.
             self._accumulate(unit, outgoing)
             return
 
-        # The unit before has had this one's backward pass in which to arrive.
+        # The previous unit's exchange has run beside this unit's backward pass, so it is rarely waited for.
         self._complete_exchange()
         incoming = torch.empty_like(outgoing)
         transfer = dist.all_to_all_single(incoming, outgoing, group=unit.shard_group, async_op=True)
@@ -240,9 +254,9 @@ class ExactGradients:
     def _accumulate(self, unit: _Unit, parts: Tensor) -> None:
         if unit.total is None:
             unit.total = parts.new_zeros(parts.shape[1], dtype=torch.float64)
-        self._add(unit.total, parts, 1 / self._unit)
+        self._add(unit.total, parts, 1 / self._quantum)
         unit.n_passes += 1
-        if unit.replica_group and unit.n_passes == self._n_passes:  # It overlaps the rest of the last pass.
+        if unit.replica_group and unit.n_passes == self._n_passes:  # This overlaps the rest of the last pass.
             self._all_reduces.append(dist.all_reduce(unit.total, group=unit.replica_group, async_op=True))
 
     @torch.no_grad()
@@ -260,12 +274,14 @@ class ExactGradients:
         self._complete_exchange()
         while self._all_reduces:
             self._all_reduces.pop(0).wait()
-        for unit in (unit for root in self._roots for unit in root.units):
-            if unit.total is not None:
-                unit.give_gradients(self._unit)
+
+        for root in self._roots:
+            for unit in root.units:
+                if unit.total is not None:
+                    unit.give_gradients(self._quantum)
 
     def checksums(self) -> tuple[int, ...]:
-        """Return one for each unit, as `begin` asked. This waits for the device."""
+        """Return the checksums that `begin` asked for, one for each unit. This waits for the device."""
         return tuple(sorted(torch.stack(self._checksums).tolist())) if self._checksums else ()
 
 

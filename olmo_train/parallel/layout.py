@@ -13,6 +13,7 @@ from olmo_train.config.part import Degrees
 from olmo_train.model.parts.mlp import width_problem
 
 KINDS = ("pipeline", "context", "tensor", "expert")
+_KEYS = (*KINDS, "interleave")  # of the `parallel` section, which a layout has as fields
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Layout:
     pipeline: int = 1
     context: int = 1
     tensor: int = 1
-    interleave: int = 1  # stages a pipeline rank
+    interleave: int = 1  # stages for each pipeline rank
     expert: int = 1  # taken from the data × context ranks
     has_experts: bool = False
 
@@ -35,6 +36,7 @@ class Layout:
 
     @property
     def replicas(self) -> int:
+        """The number of ranks that hold the same shard of a weight."""
         return self.data * self.context // self.shards
 
     @property
@@ -44,6 +46,7 @@ class Layout:
 
     @property
     def expert_shards(self) -> int:
+        """The ranks that shard one expert: what spreading leaves of a shard group, and the tensor ranks."""
         return self.shards // math.gcd(self.shards, self.expert) * self.tensor
 
     @property
@@ -59,11 +62,12 @@ class Layout:
         return Degrees(self.tensor, self.context, self.expert)
 
     def __str__(self) -> str:
-        degrees = [f"{kind} {degree}" for kind in (*KINDS, "interleave") if (degree := getattr(self, kind)) > 1]
+        degrees = [f"{kind} {degree}" for kind in _KEYS if (degree := getattr(self, kind)) > 1]
         return ", ".join([*degrees, f"sharded over {self.shards}"])
 
     def overrides(self) -> list[str]:
-        kinds = [kind for kind in (*KINDS, "interleave") if kind != "expert" or self.has_experts]
+        """Return the command-line overrides that choose these degrees."""
+        kinds = [kind for kind in _KEYS if kind != "expert" or self.has_experts]
         return [f"parallel.{kind}={getattr(self, kind)}" for kind in kinds]
 
     def problem(self, model: ModelConfig) -> str | None:
@@ -79,7 +83,8 @@ class Layout:
 
         if self.expert > 1 and not model.moe:
             return "parallel.expert needs model.moe"
-        if (group := self.data * self.context) % self.expert:
+        group = self.data * self.context
+        if group % self.expert:
             return f"parallel.expert ({self.expert}) must divide the {group} data × context ranks"
 
         if self.interleave > 1 and self.pipeline == 1:
@@ -89,22 +94,26 @@ class Layout:
         return None
 
     def stage_layers(self, model: ModelConfig) -> list[range]:
-        """Return each stage's layers. The last has fewer, for its head; the first ones hold the most activations."""
+        """Return each stage's layers. The last stage gets fewer, because it has the head."""
         head_in_layers = model.n_logits * model.d_model / max(1, model.block_parameters)
         return _balanced(model.n_layers, self.stages, head_in_layers)
 
 
 @cache
 def _balanced(n_layers: int, stages: int, head_in_layers: float) -> list[range]:
-    """Return the split whose slowest stage is the fastest."""
+    """Return the split whose slowest stage is the fastest. The head takes as long as `head_in_layers` layers."""
     others = stages - 1
     if not others:
         return [range(n_layers)]
 
     def slowest(in_last: int) -> float:
-        return max(in_last + head_in_layers, -(-(n_layers - in_last) // others))
+        in_largest_other = math.ceil((n_layers - in_last) / others)
+        return max(in_last + head_in_layers, in_largest_other)
 
-    in_last = min(reversed(range(n_layers - others + 1)), key=slowest)
+    most_in_last = n_layers - others  # Each other stage needs a layer.
+    in_last = min(range(most_in_last, -1, -1), key=slowest)
+
+    # The first stages hold the most activations, so the later ones take the layers that are left over.
     each, n_larger = divmod(n_layers - in_last, others)
     counts = [each] * (others - n_larger) + [each + 1] * n_larger + [in_last]
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
@@ -117,24 +126,29 @@ def divisors(number: int) -> list[int]:
 
 def possible_layouts(model: ModelConfig, ranks: int) -> Iterator[Layout]:
     """Yield every choice of degrees that can run this model, each fully sharded and not interleaved."""
+    n_experts = model.moe.n_experts if model.moe else 1
     for pipeline in divisors(ranks):
         for tensor in divisors(ranks // pipeline):
-            for context in divisors(ranks // pipeline // tensor):
-                group = ranks // pipeline // tensor
-                for expert in divisors(math.gcd(group, model.moe.n_experts if model.moe else 1)):
-                    layout = Layout(ranks, group, pipeline, context, tensor, 1, expert, bool(model.moe))
+            group = ranks // pipeline // tensor  # the data × context ranks
+            for context in divisors(group):
+                for expert in divisors(math.gcd(group, n_experts)):
+                    layout = Layout(ranks, group, pipeline, context, tensor, expert=expert, has_experts=bool(model.moe))
                     if not layout.problem(model):
                         yield layout
 
 
 def _with_nearest(problem: str, asked: Layout, model: ModelConfig) -> UserError:
+    """Return an error that states the problem, and the overrides for the three nearest layouts that work."""
+
     def distance(layout: Layout) -> float:
+        """Add up each degree's ratio to the one asked for. The 0.1 breaks ties in favour of the smaller degree."""
         return sum(abs(math.log((getattr(layout, kind) + 0.1) / getattr(asked, kind))) for kind in KINDS)
 
     def changes(layout: Layout) -> str:
-        if not replace(layout, interleave=asked.interleave).problem(model):
-            layout = replace(layout, interleave=asked.interleave)
-        changed = [kind for kind in (*KINDS, "interleave") if getattr(layout, kind) != getattr(asked, kind)]
+        interleaved = replace(layout, interleave=asked.interleave)
+        if not interleaved.problem(model):
+            layout = interleaved
+        changed = [kind for kind in _KEYS if getattr(layout, kind) != getattr(asked, kind)]
         return " ".join(f"parallel.{kind}={getattr(layout, kind)}" for kind in changed)
 
     nearest = sorted(possible_layouts(model, asked.ranks), key=distance)[:3]
@@ -144,23 +158,31 @@ def _with_nearest(problem: str, asked: Layout, model: ModelConfig) -> UserError:
 def allowed_layouts(config: RunConfig, ranks: int, node_size: int) -> list[Layout]:
     """Return the layouts that a config allows on these ranks, the one with the least network traffic first."""
     parallel = config.parallel
-    degrees = {kind: getattr(parallel, kind) for kind in (*KINDS, "interleave")}
+    degrees = {kind: getattr(parallel, kind) for kind in _KEYS}
     layout = Layout(ranks, 1, **degrees, has_experts=bool(config.model.moe))
     if problem := layout.problem(config.model):
         raise _with_nearest(problem, layout, config.model)
-    if parallel.strategy != "hsdp":
-        return [replace(layout, shards=layout.replicas if parallel.strategy == "fsdp" else 1)]
 
-    group = layout.replicas  # all the ranks that share a weight, as nothing is sharded yet
-    if isinstance(parallel.shard_size, int):
-        least = min(parallel.shard_size, group)
+    group = layout.data * layout.context  # the ranks that share each weight
+    if parallel.strategy == "fsdp":
+        sizes = [group]
+    elif parallel.strategy == "ddp":
+        sizes = [1]
     else:
-        least = math.gcd(max(1, node_size // layout.tensor), group)
+        sizes = _hsdp_shard_sizes(parallel.shard_size, group, max(1, node_size // layout.tensor))
+    return [replace(layout, shards=size) for size in sizes]
+
+
+def _hsdp_shard_sizes(shard_size: int | str | None, group: int, in_a_node: int) -> list[int]:
+    """Return the sizes that `parallel.shard_size` allows, smallest first. A node has `in_a_node` ranks of the group."""
+    least = min(shard_size, group) if isinstance(shard_size, int) else math.gcd(in_a_node, group)
     nearest = sorted(divisors(group), key=lambda size: abs(size - least))[:3]
     require(
         group % least == 0,
         f"parallel.shard_size ({least}) must divide the {group} ranks that share each weight. "
         f"These do: {', '.join(map(str, sorted(nearest)))}",
     )
-    sizes = [size for size in divisors(group) if size % least == 0] if parallel.shard_size == "auto" else [least]
-    return [replace(layout, shards=size) for size in sizes]
+
+    if shard_size == "auto":
+        return [size for size in divisors(group) if size % least == 0]
+    return [least]

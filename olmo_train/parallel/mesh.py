@@ -11,30 +11,46 @@ from olmo_train.parallel.layout import Layout
 
 
 class Mesh:
-    """A kind of parallelism that is not in use has no group."""
+    """This rank's place in a layout, and its process groups. A kind of parallelism that is not in use has none."""
 
     def __init__(self, layout: Layout, world: World) -> None:
-        self.layout, self.world = layout, world
+        self.layout = layout
+        self.world = world
         if world.device.type == "cpu":
             # Imported only here, as it uses torch's private names, and a rename must not stop a GPU job.
             from olmo_train.parallel.gloo import replace_functional_all_gather
 
             replace_functional_all_gather()
+
+        # The ranks are pipeline × data × context × tensor. FSDP works over data × context.
         self.pipeline_rank, within_stage = divmod(world.rank, layout.ranks // layout.pipeline)
         self.fsdp_rank, self.tensor_rank = divmod(within_stage, layout.tensor)
         self.data_rank, self.context_rank = divmod(self.fsdp_rank, layout.context)
 
-        degrees = {"pipeline": layout.pipeline, "replicate": layout.replicas, "shard": layout.shards}
-        degrees = {n: size for n, size in (degrees | {"tensor": layout.tensor}).items() if size > 1 or n == "shard"}
-        whole = init_device_mesh(world.device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
-        self.weights = whole[tuple(name for name in ("replicate", "shard") if name in degrees)]
+        # For FSDP, those same ranks are replicate × shard. It needs the axis "shard" even with one rank on it.
+        sizes = {
+            "pipeline": layout.pipeline,
+            "replicate": layout.replicas,
+            "shard": layout.shards,
+            "tensor": layout.tensor,
+        }
+        axes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
+        whole = init_device_mesh(world.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        self.weights = whole[tuple(name for name in ("replicate", "shard") if name in axes)]
         self.tensor = whole["tensor"] if layout.tensor > 1 else None
         self.pipeline = whole.get_group("pipeline") if layout.pipeline > 1 else None
 
-        ranks = torch.arange(layout.ranks, device="cpu").view(layout.pipeline, -1, layout.context, layout.tensor)
-        self.context = _own_group(ranks.mT.reshape(-1, layout.context)) if layout.context > 1 else None
-        # The first and the last stage, which share a tied embedding. Other stages are in no such group.
-        self.pipeline_ends = _own_group(ranks.flatten(1)[[0, -1]].T) if layout.pipeline > 1 else None
+        # These two groups are no axis of that mesh.
+        ranks = torch.arange(layout.ranks, device="cpu")
+        ranks = ranks.view(layout.pipeline, layout.data, layout.context, layout.tensor)
+        self.context: dist.ProcessGroup | None = None
+        if layout.context > 1:
+            context_innermost = ranks.transpose(2, 3)
+            self.context = _own_group(context_innermost.reshape(-1, layout.context))
+        self.pipeline_ends: dist.ProcessGroup | None = None  # The first and the last stage share a tied embedding.
+        if layout.pipeline > 1:
+            pairs = torch.stack([ranks[0].flatten(), ranks[-1].flatten()], dim=1)
+            self.pipeline_ends = _own_group(pairs)
 
         self.experts: DeviceMesh | None = None  # Its ranks hold different experts.
         self.expert_weights: DeviceMesh | None = None  # Its ranks shard and replicate the same ones.
@@ -43,9 +59,10 @@ class Mesh:
         self.groups = [*whole.get_all_groups(), *expert_groups, self.context, self.pipeline_ends]
 
     def _add_expert_meshes(self) -> list[dist.ProcessGroup]:
-        """Make the same ranks into a second mesh, and return its groups."""
+        """Arrange the same ranks as stage × replicate × shard × expert, and return that mesh's groups."""
         layout = self.layout
-        ranks = torch.arange(layout.ranks, device="cpu").view(layout.pipeline, -1, layout.expert, layout.tensor).mT
+        ranks = torch.arange(layout.ranks, device="cpu").view(layout.pipeline, -1, layout.expert, layout.tensor)
+        ranks = ranks.transpose(2, 3)  # Tensor ranks do not split an expert's products, so they shard its weights.
         ranks = ranks.reshape(layout.pipeline, layout.expert_replicas, layout.expert_shards, layout.expert)
         whole = DeviceMesh(self.world.device.type, ranks, mesh_dim_names=("stage", "replicate", "shard", "expert"))
         self.expert_weights = whole[("replicate", "shard") if layout.expert_replicas > 1 else "shard"]
@@ -60,7 +77,8 @@ def mesh_for(layout: Layout, world: World, timeout: float | str) -> Mesh:
     """Return a layout's mesh, which a process makes once: a group's threads and buffers last until it ends."""
     mesh = _mesh_once(layout, world)
     # A subgroup does not inherit a timeout, and any group may be that of an earlier run.
-    for group in filter(None, [*mesh.groups, dist.group.WORLD, world.hosts.group, world.background.group]):
+    groups = [*mesh.groups, dist.group.WORLD, world.hosts.group, world.background.group]
+    for group in filter(None, groups):
         group.set_timeout(collective_timeout(timeout))
     return mesh
 

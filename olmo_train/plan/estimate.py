@@ -130,9 +130,9 @@ def holding(model: ModelConfig, layout: Layout, pipeline_rank: int) -> Holding:
     )
 
 
-def _micro_batch_tokens(config: RunConfig, setup: Setup) -> int:
+def _micro_batch_tokens(seq_len: int, setup: Setup) -> int:
     """Return the tokens of a micro-batch on one context rank."""
-    return setup.micro_batch_size * -(-config.data.seq_len // setup.layout.context)
+    return setup.micro_batch_size * -(-seq_len // setup.layout.context)
 
 
 def _token_bytes(config: RunConfig, setup: Setup) -> Activations:
@@ -231,7 +231,7 @@ def _stored_activations(
 ) -> int:
     """Return what the forward passes leave for the backward ones."""
     layout = setup.layout
-    tokens = _micro_batch_tokens(config, setup)
+    tokens = _micro_batch_tokens(config.data.seq_len, setup)
     stream = setup.value_bytes * (config.model.d_model // layout.tensor)  # one token's, between two blocks
 
     recomputed = min((math.floor(n * setup.recompute) / n for n in held.chunks if n), default=0)  # at the least
@@ -250,7 +250,7 @@ def _stored_activations(
 def _in_the_loss(config: RunConfig, setup: Setup, held: Holding) -> int:
     model = config.model
     size = setup.value_bytes
-    tokens = _micro_batch_tokens(config, setup)
+    tokens = _micro_batch_tokens(config.data.seq_len, setup)
     total = size * held.largest_block if setup.reshard else 0  # The last block stays gathered.
     if not held.is_last:
         return total
@@ -289,7 +289,8 @@ def _in_a_backward_pass(config: RunConfig, setup: Setup, held: Holding, per_toke
     elif setup.reshard:  # the reduction's input
         of_a_weight += 4
     tied_gradient = size * held.own_head if model.tie_embeddings else 0
-    return _micro_batch_tokens(config, setup) * of_a_token + held.largest_block * of_a_weight + tied_gradient
+    tokens = _micro_batch_tokens(config.data.seq_len, setup)
+    return tokens * of_a_token + held.largest_block * of_a_weight + tied_gradient
 
 
 class _Ring(NamedTuple):
@@ -354,7 +355,7 @@ def traffic_by_kind(
     layout = setup.layout
     held = holding(model, layout, pipeline_rank)
     layers = sum(held.chunks)
-    tokens = setup.micro_batch_count * _micro_batch_tokens(config, setup)
+    tokens = setup.micro_batch_count * _micro_batch_tokens(config.data.seq_len, setup)
     hidden = tokens * model.d_model * setup.value_bytes
 
     # A branch gathers and scatters once in each direction, and gathers its input again unless it keeps it.

@@ -67,18 +67,30 @@ def count_parameters(config: RunConfig) -> ParameterCounts:
         require_masked_attention(model, "data.document_masking")
 
     if config.optim.groups or not _is_all_native(model):
-        trained = _trained_by_spec(model, config.optim)
+        trained = _trained_by_building(model, config.optim)
     else:
-        matrices = sum(cost.matrices for cost in model.layer_costs())
-        others = model.n_parameters - matrices
-        trained = Counter({ParamSpec("matrix", 0, 0): matrices, ParamSpec("other", None, 0): others})
+        trained = _trained_by_formula(model)
 
-    moments = sum(count * (1 if uses_muon(config.optim, spec) else 2) for spec, count in trained.items())
-    frozen_layers = set(range(model.n_layers)) - {spec.layer for spec in trained} if config.optim.groups else set()
-    return ParameterCounts(trained.total(), moments, frozenset(frozen_layers))
+    moments = 0
+    for spec, count in trained.items():
+        moments += count if uses_muon(config.optim, spec) else 2 * count
+
+    frozen_layers: frozenset[int] = frozenset()
+    if config.optim.groups:
+        trained_layers = {spec.layer for spec in trained}
+        frozen_layers = frozenset(range(model.n_layers)) - trained_layers
+    return ParameterCounts(trained.total(), moments, frozen_layers)
 
 
-def _trained_by_spec(model: ModelConfig, optim: OptimConfig) -> Counter[ParamSpec]:
+def _trained_by_formula(model: ModelConfig) -> Counter[ParamSpec]:
+    """Count the blocks' matrices and all the rest, without torch. Nothing may be frozen."""
+    matrices = sum(cost.matrices for cost in model.layer_costs())
+    others = model.n_parameters - matrices
+    return Counter({ParamSpec("matrix", 0, fan_in=0): matrices, ParamSpec("other", None, fan_in=0): others})
+
+
+def _trained_by_building(model: ModelConfig, optim: OptimConfig) -> Counter[ParamSpec]:
+    """Count the parameters that are not frozen, on a model without storage."""
     built = _on_meta(model)
     check_groups(optim, list(built.specs), buffers=[name for name, _ in built.named_buffers()])
 

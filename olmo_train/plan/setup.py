@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
+from olmo_train.config.loop import TrainConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.job.cards import Machine
 from olmo_train.parallel.layout import allowed_layouts, divisors
@@ -37,7 +38,7 @@ def choose_setup(config: RunConfig, machine: Machine, total_tokens: int) -> Setu
     setup = _fit_to_memory(config, machine, compiled, count_parameters(config))
     if problem := float8_problem(config, machine, setup.layout.tensor):
         raise UserError(problem)
-    if problem := frozen_stage_problem(config, setup):
+    if problem := frozen_stage_problem(config.model, setup):
         raise UserError(problem)
     if not on_gpu:
         _require_host_memory(config, machine, setup)
@@ -126,9 +127,9 @@ def float8_problem(config: RunConfig, machine: Machine, tensor: int) -> str | No
     return f"train.float8 needs each rank's part of model.{odd[0]} to be a multiple of 16" if odd else None
 
 
-def frozen_stage_problem(config: RunConfig, setup: Setup) -> str | None:
+def frozen_stage_problem(model: ModelConfig, setup: Setup) -> str | None:
     frozen = setup.counts.frozen_layers
-    for stage, layers in enumerate(setup.layout.stage_layers(config.model) if setup.layout.stages > 1 else []):
+    for stage, layers in enumerate(setup.layout.stage_layers(model) if setup.layout.stages > 1 else []):
         if layers and frozen.issuperset(layers):
             return f"optim.groups freezes all the layers of pipeline stage {stage}; use a smaller parallel.pipeline"
     return None
@@ -138,9 +139,9 @@ def uses_bf16(precision: str, native_bf16: bool) -> bool:
     return native_bf16 if precision == "auto" else precision == "bf16"
 
 
-def padding_notes(config: RunConfig, setup: Setup) -> Iterator[str]:
+def padding_notes(train: TrainConfig, setup: Setup) -> Iterator[str]:
     """Yield a line for each batch size that does not fill its micro-batches on every rank."""
-    for size in dict.fromkeys([*(stage.size for stage in config.train.batch_ramp), config.train.global_batch_size]):
+    for size in dict.fromkeys([*(stage.size for stage in train.batch_ramp), train.global_batch_size]):
         rows = setup.layout.data * micro_batches_on(setup.layout, size, setup.micro_batch_size, setup.same_bits).rows
         if rows > size:
             note = f"A batch of {size} runs as {rows} rows, so {1 - size / rows:.1%} of the work is padding"

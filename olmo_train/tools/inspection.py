@@ -115,7 +115,7 @@ def samples_of_step(config: RunConfig, step: int) -> list[dict[str, Any]]:
 def read_step(config: RunConfig, step: int) -> tuple[list[dict[str, Any]], Batch, Tokenizer | None]:
     """Return a step's samples, the batch that they make, and their tokenizer."""
     stream = open_stream(config)
-    tokenizer = find_tokenizer(config, stream.files)
+    tokenizer = find_tokenizer(config.data, stream.files)
     progress, history = _start(config, stream, step)
     stream.go_on_from(history)
     if progress.rollbacks:

@@ -168,7 +168,7 @@ def rank_plans(config: RunConfig, machine: Machine, card: Card) -> list[RankedPl
     for layout in _layouts(config, machine, compiled):
         base = Setup(machine.device_type, bf16, compiled, False, True, layout, counts)
         base = replace(base, same_bits=config.train.same_bits)
-        if frozen_stage_problem(config, base):
+        if frozen_stage_problem(config.model, base):
             continue
         setups = _setups(config, base, machine)
         timed = [(step_seconds(config, setup, card, machine.node_size), setup) for setup in setups]

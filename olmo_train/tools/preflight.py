@@ -99,7 +99,7 @@ class Preflight:
         if counts:
             self._try_plugins(packed=bool(stream and stream.read_options.has_chats))
         else:
-            self._attempt(lambda: Callbacks(config))
+            self._attempt(lambda: Callbacks(config.callbacks))
         if knows_model:
             self._check_export()
             self._attempt(self._plan_layouts if plan_layouts else self._set_up)
@@ -167,7 +167,7 @@ class Preflight:
             self._sample_files(source.paths, source.dtype or config.data.dtype)
         stream = self._attempt(lambda: inputs.open_stream(config))
         files = stream.files if stream else []
-        tokenizer = self._attempt(lambda: inputs.find_tokenizer(config, files))
+        tokenizer = self._attempt(lambda: inputs.find_tokenizer(config.data, files))
         self._attempt(self._probe)
 
         start = None
@@ -190,10 +190,10 @@ class Preflight:
             self._attempt(lambda: use_weights(load_path, lambda weights: weights.model))
         self._tokenizer = tokenizer
 
-        self._attempt(lambda: inputs.masking_eos_id(config, tokenizer))
+        self._attempt(lambda: inputs.masking_eos_id(config.data, config.model.vocab_size, tokenizer))
         for kind, label in evaluators.evaluator_names(config.eval):
             self._attempt(partial(evaluators.check_evaluator, kind, label, config, tokenizer))
-        self._attempt(lambda: sinks.check_tensorboard(config))
+        self._attempt(lambda: sinks.check_tensorboard(config.log))
         if config.log.wandb and not sinks.wandb_has_key():
             self.problems.append("W&B has no key: set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")
         return stream
@@ -279,7 +279,7 @@ class Preflight:
         machine = self.cluster.machine
         chosen = choose_recorded_setup(config, machine, self.facts["tokens"] or 0, self._recorded)
         self._note_changed_bits(chosen)
-        self.facts["padding"] = list(setup.padding_notes(config, chosen))
+        self.facts["padding"] = list(setup.padding_notes(config.train, chosen))
         if cluster.card is None:
             return
         parts = estimate.memory_estimate(config, chosen)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from olmo_train.base.errors import UserError, require
-from olmo_train.config import RunConfig
 from olmo_train.config.plugins import construct
 
 
@@ -38,9 +37,9 @@ class Callback:
 class Callbacks(dict[str, Callback]):
     """A run's callbacks in order, by name. A second of one name is `name#2`."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, entries: list[dict[str, Any]]) -> None:
         seen = Counter[str]()
-        for entry in config.callbacks:
+        for entry in entries:
             name = entry["name"].lower()
             callback = construct("callback", entry)
             require(isinstance(callback, Callback), f"the callback {name!r} must be a subclass of olmo_train.Callback")

@@ -50,7 +50,7 @@ class _EvaluationStoppedError(Exception):
 
 
 class Trainer:
-    """Building one checks the config against the data and the run folder, and writes nothing."""
+    """Trains one run. Building it checks the config, the data and the run folder; only `fit()` writes."""
 
     progress: Progress
     plan: Plan
@@ -63,8 +63,8 @@ class Trainer:
         job = watchdog.supervise(config.parallel.timeout, config.save_folder)
         config.load_plugins()
         agree_on_config(job, config)
-        check_tensorboard(config)
-        self.callbacks = Callbacks(config)
+        check_tensorboard(config.log)
+        self.callbacks = Callbacks(config.callbacks)
 
         # What the run computes with
         built = self._assemble()
@@ -82,11 +82,11 @@ class Trainer:
         start = self._find_start()
 
         # The step, and what happens between steps
-        eos_id = masking_eos_id(config, start.tokenizer)
+        eos_id = masking_eos_id(config.data, config.model.vocab_size, start.tokenizer)
         guard = Guard(config, self.stream.mix_changes, self.world.device)
         self._step = TrainStep(config, self.setup, built.split, self.optimizer, guard, eos_id, self._before_update)
         self._scorer = Scorer(built.split, self.setup.micro_batch_size, eos_id)
-        from_head = start.began_in_version < 3  # Its `max_samples` meant the first ones.
+        from_head = start.began_in_version < 3  # In such a run, `max_samples` takes a held-out set's first samples.
         self._evaluators = hosts.on_first(lambda: open_evaluators(config, start.tokenizer, from_head))
         self._monitor = Monitor(config, self.world, built.split.trained_names, self._started_at)
         self._checkpoints = Checkpointing(self._step, self.stream, self._monitor, self.callbacks)
@@ -97,12 +97,12 @@ class Trainer:
         self._loader: Loader | None = None
         self._batches: Iterator[Batch] | None = None
         self._unread: deque[Outcome] = deque()  # the steps that are queued on the device
-        self._unlogged: UnloggedRow | None = None
-        self._has_failed = False
+        self._unlogged: UnloggedRow | None = None  # a row that waits for its evaluation or its callbacks
+        self._has_failed = False  # The last `fit()` raised, so the next must load the state anew.
         self._largest_exact_norm = largest_exact_norm(config.model.n_parameters) if self.setup.same_bits else math.inf
         self._go_to(start)
 
-    # A replay gets its data and its start in its own way.
+    # A replay overrides these two.
 
     def _assemble(self) -> Assembly:
         return assemble(self.config)
@@ -162,15 +162,16 @@ class Trainer:
             if not (agenda.pauses(self.progress) or guard.tripped_at):
                 continue
 
+            # A pause: wait for the step that was just queued.
             self._record(agenda, is_pause=True)
             if guard.tripped_at:
                 self._log(agenda)
                 self._roll_back(guard.tripped_at)
                 agenda.plan = self.plan
-                self._log(agenda)  # The checkpoint may hold a row.
+                self._log(agenda)  # The checkpoint may have been saved before its own row was logged.
             else:
-                if self._unlogged and self._unlogged.needs_evaluation:  # That may fail, or outlast the job.
-                    self._save_if_due(agenda)
+                if self._unlogged and self._unlogged.needs_evaluation:
+                    self._save_if_due(agenda)  # Save first: the evaluation may fail, or outlast the job.
                 self._log(agenda)
                 self._save_if_due(agenda)
             self._monitor.restart_clock(self.progress.tokens)
@@ -185,8 +186,11 @@ class Trainer:
         compiles = self.setup.compiled and not self._step.has_run
         if compiles:
             ledger.switch("compile")
+        elif step <= ledger.furthest_step:  # A failure or a rollback has lost this step once.
+            ledger.switch("redo")
         else:
-            ledger.switch("redo" if step <= ledger.furthest_step else "steps")
+            ledger.switch("steps")
+
         with ledger.spending_on("data"):
             batch = next(self._batches or self._open_loader())
 
@@ -196,7 +200,8 @@ class Trainer:
         with self._monitor.profiling(step):
             self._undo.is_mid_pass = True
             outcome = self._step(batch, self.progress, self.plan, from_host, read_share)
-            if is_logged(self.config.log, self.progress):  # Any other step that gets a row is followed by a pause.
+            # The next step will change the weights before this one's row is made, unless the loop pauses.
+            if is_logged(self.config.log, self.progress):
                 self._checksum.queue(step)
 
         if compiles:
@@ -214,6 +219,7 @@ class Trainer:
     # Callbacks
 
     def _before_update(self) -> None:
+        """Call the callbacks between the gradients and the update. After this, the step cannot be undone."""
         self._undo.is_mid_pass = False
         self._call_back("before_update")
         self._undo.begin_update()
@@ -240,7 +246,8 @@ class Trainer:
             warn(f"skipped step {step}: loss {numbers['loss'][0]:.4g}, gradient norm {numbers['grad_norm'][0]:.4g}")
         else:
             self._warn_of_inexact_sums(step, numbers["grad_norm"][0])
-        guard.count(outcome.progress, skipped, math.isfinite(sum(numbers["loss"] + numbers["grad_norm"])))
+        is_finite = math.isfinite(sum([*numbers["loss"], *numbers["grad_norm"]]))
+        guard.count(outcome.progress, skipped, is_finite)
 
         evaluates = is_pause and agenda.evaluates(step) and not guard.tripped_at
         if evaluates or agenda.logs(outcome.progress) or (is_pause and agenda.ends(step)):
@@ -278,6 +285,7 @@ class Trainer:
         self._undo.whole_at = None
 
     def _evaluate_unless_stopped(self, agenda: Agenda) -> Row:
+        """Evaluate, and before each batch let the ranks agree whether to stop instead."""
         is_saved = self._checkpoints.saved_step == self.progress.step
         on_batch = self._scorer.on_batch
 
@@ -312,6 +320,7 @@ class Trainer:
         agenda.note_save()
 
     def _save_after_error(self, agenda: Agenda, whole_at: Progress) -> None:
+        """Save the last whole step, `whole_at`, whose state the error has left on every rank."""
         checkpoints = self._checkpoints
         self.progress = whole_at
         if self._unread:
@@ -325,6 +334,7 @@ class Trainer:
         checkpoints.finish()
 
     def _roll_back(self, tripped_at: Progress) -> None:
+        """Load a checkpoint from before the bad steps, and go on with the data that follows them."""
         guard = self._step.guard
         checkpoints = self._checkpoints
         self._monitor.ledger.switch("redo")
@@ -361,9 +371,10 @@ class Trainer:
         """Look at the run folder again, and load it anew after an error, or if another job has changed it."""
         checkpoints = self._checkpoints
         found = self._starts.peek(checkpoints.start.damaged_steps)
-        ours = checkpoints.newest
-        theirs = found.manifest if found else None
-        has_changed = self.world.hosts.on_first(lambda: (theirs and theirs.files) != (ours and ours.files))
+        known_files = checkpoints.newest.files if checkpoints.newest else None
+        found_files = found.manifest.files if found and found.manifest else None
+        has_changed = self.world.hosts.on_first(lambda: found_files != known_files)
+
         if has_changed or self._has_failed:
             if not found:
                 self._starts.reset_state()
@@ -373,8 +384,10 @@ class Trainer:
         elif found:
             checkpoints.go_on_from(found)
         require(not checkpoints.start.refusal, checkpoints.start.refusal or "")
-        if (progress := with_skips(self.config, self.stream.epoch_size, self.progress)) != self.progress:
-            self.progress = progress  # The caller has changed the config since the trainer was built.
+
+        progress = with_skips(self.config, self.stream.epoch_size, self.progress)
+        if progress != self.progress:  # The caller has changed `train.skip_steps` since the trainer was built.
+            self.progress = progress
             self._close_loader()
         self.plan = Plan(self.config, self.stream.epoch_size, self.progress)
 
@@ -386,6 +399,7 @@ class Trainer:
         return self._batches
 
     def _read_first_micro_batch(self, before_step: Progress, data_rank: int) -> Batch:
+        """Read what another data rank begins this step with, for an audit."""
         share = self.setup.share(next(self.plan.batches(before_step)), data_rank)
         with closing(Loader(self.stream, iter([share[: self.setup.micro_batch_size]]))) as loader:
             return next(loader)
@@ -399,6 +413,7 @@ class Trainer:
     # The start and the end of a job
 
     def _has_work(self) -> bool:
+        """Return whether there is anything to train or log, and say why if not."""
         run = self._monitor.run
         if self._checkpoints.saved_step == self.progress.step and self._logged_step() >= self.plan.last_step:
             say(f"{run} is already at step {self.progress.step}; there is nothing to do")
@@ -416,13 +431,14 @@ class Trainer:
 
     @contextmanager
     def _running(self, started_at: float) -> Iterator[Agenda]:
-        """Take the run folder, and open all that writes to it. Every check is done, so a refused job evicts none."""
+        """Take the run folder's lease and open its writers. The checks come first, so a refused job evicts none."""
         world = self.world
         monitor = self._monitor
         checkpoints = self._checkpoints
         if not checkpoints.start.manifest:
             world.hosts.on_first(lambda: check_folder_is_free(monitor.run, self.config))
-        world.hosts.on_each(lambda: probe_folder(monitor.run) if world.rank % world.node_size == 0 else None)
+        leads_node = world.rank % world.node_size == 0
+        world.hosts.on_each(lambda: probe_folder(monitor.run) if leads_node else None)
 
         with holding_lease(monitor.run, world.hosts) as lease:
             world.hosts.on_first(lambda: cancel_unfinished_writes(lease))
@@ -435,7 +451,7 @@ class Trainer:
             with agenda.listening(lease, watch_folder=world.rank == 0):
                 checkpoints.open(lease, present_conditions(self.setup, world, self.config.train.deterministic))
                 self._peers = Peers(world.hosts)
-                self._has_failed = True
+                self._has_failed = True  # Until the job ends without an error.
                 try:
                     announce(self.config, self.setup, world, self.stream, self.plan, checkpoints.start, self.progress)
                     world.hosts.on_first(lambda: self._open_monitor(lease))

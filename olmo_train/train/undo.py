@@ -52,5 +52,5 @@ class Undo:
         for path, shard in self._shards.items():
             module, _, name = path.rpartition(".")
             if model.get_parameter(path) is not shard:
-                model.get_submodule(module)._parameters[name] = shard
+                model.get_submodule(module).register_parameter(name, shard)
                 self.is_mid_pass = True

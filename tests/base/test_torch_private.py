@@ -1,4 +1,4 @@
-"""Each private name of torch that the model and the step use still does what they rely on."""
+"""Each private name of torch that the package uses still does what it relies on."""
 
 import pytest
 import torch
@@ -40,6 +40,40 @@ def test_the_gradient_of_softmax():
 def test_the_product_by_onednn():
     x, weight = torch.randn(3, 8), torch.randn(5, 8)
     torch.testing.assert_close(torch_private.onednn_linear(x, weight), x @ weight.T)
+
+
+def test_onednn_has_bf16_where_the_cpu_has_the_instructions():
+    features = torch.cpu.get_capabilities()
+    assert torch_private.onednn_has_bf16() or not (features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def test_the_compilers_settings(monkeypatch, tmp_path):
+    """`patch` refuses a setting that torch does not have."""
+    import torch._dynamo.config
+    import torch._functorch.config
+
+    with torch._dynamo.config.patch(recompile_limit=8):
+        torch_private.allow_compilations(64)
+        torch_private.allow_compilations(2)
+        assert torch._dynamo.config.recompile_limit == 64
+
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=True):
+        torch_private.recompute_with_the_default_generator()
+        assert not torch._functorch.config.graphsafe_rng_functionalization
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert torch_private.inductor_cache_folder() == tmp_path
+
+
+def read_the_other_ranks_key():
+    rank = join_world().rank
+    store = torch_private.default_store()
+    store.set(f"greeting/{rank}", f"from {rank}")
+    return store.get(f"greeting/{1 - rank}")
+
+
+def test_the_ranks_share_the_default_store():
+    assert on_ranks(2, read_the_other_ranks_key) == [b"from 1", b"from 0"]
 
 
 def collectives():

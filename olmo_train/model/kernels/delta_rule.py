@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from olmo_train.model.parts.deltanet import CHUNK
+from olmo_train.model.parts.deltanet_shape import CHUNK
 
 
 @torch.library.custom_op("olmo_train::affine_scan", mutates_args=())

@@ -1,28 +1,15 @@
 """The facts of Gated DeltaNet, in model/deltanet.py."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from olmo_train.base.registry import register
 from olmo_train.config.model import ModelConfig
 from olmo_train.config.part import Activations, Computing, Cost, Degrees, Part
+from olmo_train.model.parts.deltanet_shape import CHUNK, DeltaNetShape
 
 if TYPE_CHECKING:
     from torch import nn
-
-CHUNK = 64  # The delta rule is computed for this many positions at a time.
-
-
-class DeltaNetShape(NamedTuple):
-    n_heads: int
-    key_dim: int
-    value_dim: int
-
-    @classmethod
-    def of(cls, model: ModelConfig) -> "DeltaNetShape":
-        n_heads = model.deltanet.n_heads or model.n_heads
-        key_dim = model.deltanet.key_dim or max(1, 3 * model.d_model // (4 * n_heads))
-        return cls(n_heads, key_dim, model.deltanet.value_dim or 2 * key_dim)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,7 @@ def assemble(config: RunConfig, opened: Stream | None = None) -> Assembly:
     watchdog.progress("starting")
 
     stream = opened or world.hosts.on_first(lambda: open_stream(config))
-    tokenizer = world.hosts.on_first(lambda: find_tokenizer(config, stream.files))
+    tokenizer = world.hosts.on_first(lambda: find_tokenizer(config.data, stream.files))
 
     recorded = world.hosts.on_first(lambda: recorded_conditions(config))
     keep_threads(recorded, world)

@@ -71,9 +71,9 @@ def changed_keys(old: RunConfig, new: RunConfig, progress: Progress) -> list[Cha
     return changes
 
 
-def changed_secrets(saved: Manifest, config: RunConfig) -> list[Change]:
+def changed_secrets(saved: Manifest, extra: dict[str, Any]) -> list[Change]:
     """Returns a change for each variable that a model's plug-ins can read, and that now has another value."""
-    now = flatten(config.extra, "extra.")
+    now = flatten(extra, "extra.")
     changes = []
     for key, was in flatten(saved.model.extra, "extra.").items():
         has_other_value = isinstance(was, Reference) and saved.references.get(was)

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from olmo_train.base import torch_private
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError
 from olmo_train.config import RunConfig
@@ -22,23 +23,32 @@ from olmo_train.plan.estimate import Setup
 from olmo_train.storage import MissingError, locate
 
 
+def _run_digest(config: RunConfig, setup: Setup, device: torch.device) -> str:
+    """Return a name that unlike runs do not share. It need not be complete: torch checks each entry's own key."""
+    package = Path(__file__).parents[2]
+    code = [file.read_bytes() for file in sorted(package.rglob("*.py"))]
+    sizes = (config.model, config.data.seq_len, config.data.document_masking, config.train.float8, str(setup))
+    description = repr((torch.__version__, hardware.device_name(device), code, sizes))
+    return hashlib.sha256(description.encode()).hexdigest()[:16]
+
+
 class CompileCache:
     """Every rank makes one before anything is compiled. The first rank of each node does the work."""
 
     def __init__(self, config: RunConfig, setup: Setup, mesh: Mesh) -> None:
-        from torch._inductor.runtime.cache_dir_utils import cache_dir
+        world = mesh.world
+        self._mesh = mesh
+        self._leads_node = world.rank % world.node_size == 0
 
-        world, self._mesh = mesh.world, mesh
-        # torch checks each entry against its own keys, so these only keep unlike runs from sharing one archive.
-        code = [file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py"))]
-        sizes = (config.model, config.data.seq_len, config.data.document_masking, config.train.float8, str(setup))
-        key = hashlib.sha256(repr((torch.__version__, hardware.device_name(world.device), code, sizes)).encode())
-        root = Path(cache_dir())
-        self._local = (root.parent if root.name.startswith("run-") else root) / f"run-{key.hexdigest()[:16]}"
+        root = torch_private.inductor_cache_folder()
+        if root.name.startswith("run-"):  # An earlier run in this process has pointed torch there.
+            root = root.parent
+        self._local = root / f"run-{_run_digest(config, setup, world.device)}"
+
         # Ranks that hold other stages, positions or heads compile other graphs.
         place = f"{mesh.pipeline_rank}-{mesh.context_rank}-{mesh.tensor_rank}"
         self._archive = locate(config.train.compile_cache or "") / f"{self._local.name}-{place}.tar.gz"
-        self._leads_node = world.rank % world.node_size == 0
+
         world.hosts.on_each(self._download)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._local)
         os.environ["TRITON_CACHE_DIR"] = str(self._local / "triton")
@@ -48,18 +58,22 @@ class CompileCache:
             return
         try:
             with suppress(MissingError), TemporaryDirectory(dir=self._local.parent) as folder:
+                unpacked = Path(folder, "cache")
                 with tarfile.open(fileobj=io.BytesIO(self._archive.read())) as archive:
-                    archive.extractall(Path(folder, "cache"), filter="data")
-                Path(folder, "cache").rename(self._local)  # whole, or not at all
+                    archive.extractall(unpacked, filter="data")
+                unpacked.rename(self._local)  # So the cache appears whole, or not at all.
         except (UserError, OSError, EOFError, tarfile.TarError) as error:
             warn(f"compiling anew, because {self._archive} cannot be used: {error}")
 
     def upload(self) -> None:
-        """Call it when every rank has finished a step."""
+        """Store this node's kernels, unless an archive is there already. Call it once every rank has taken a step."""
+        if not self._leads_node or self._mesh.data_rank != 0:
+            return
         try:
-            if not self._leads_node or self._mesh.data_rank or self._archive.exists():
+            if self._archive.exists():
                 return
-            with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=1) as archive:
+            packed = io.BytesIO()
+            with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
                 archive.add(self._local, ".")
             self._archive.write(packed.getvalue())
         except (UserError, OSError) as error:

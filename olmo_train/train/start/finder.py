@@ -242,7 +242,7 @@ class StartFinder:
         if not old:
             return None
 
-        start.changes += changed_keys(old, config, progress) + changed_secrets(saved, config)
+        start.changes += changed_keys(old, config, progress) + changed_secrets(saved, config.extra)
         extension = Extension(old, saved.epoch_size, config, self.stream.epoch_size, progress)
         start.refusal = dropped_mup(old, config) or self.hosts.on_first(extension.refusal)
         return None if start.refusal else extension

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from olmo_train.base.micro_batch import MicroBatch
 from olmo_train.base.params import ParamSpec
 from olmo_train.base.registry import is_built_in, require_signature
 from olmo_train.config import RunConfig
+from olmo_train.config.optim import OptimConfig
 from olmo_train.config.part import Degrees
 from olmo_train.model.building import repeatable
 from olmo_train.model.loss import chosen_token_loss, next_tokens
@@ -38,7 +40,7 @@ def check_plugins(config: RunConfig, dtype: torch.dtype, device: torch.device, p
     extras = _try_modules(config, dtype, device, packed)
     _try_loss(config, device)
     _try_objective(config, dtype, device)
-    _try_callbacks(config)
+    _try_callbacks(config.callbacks)
     return extras
 
 
@@ -53,8 +55,8 @@ def plugin_problems(config: RunConfig, packed: bool) -> list[str]:
         f"the loss {config.train.loss!r}": partial(_try_loss, config, device),
         f"the objective {config.train.objective['name']!r}": partial(_try_objective, config, dtype, device),
         f"the optimizer {config.optim.name!r}": partial(_try_optimizer, config, device),
-        f"the schedule {config.optim.schedule.name!r}": partial(_try_schedule, config),
-        "a callback": partial(_try_callbacks, config),
+        f"the schedule {config.optim.schedule.name!r}": partial(_try_schedule, config.optim),
+        "a callback": partial(_try_callbacks, config.callbacks),
     }
 
     problems = []
@@ -80,7 +82,7 @@ def _place_in_plugin(error: Exception) -> str:
 
 @contextmanager
 def _process_group_of_one() -> Iterator[None]:
-    """A plug-in may use collectives and DTensors. This group is no part of any job that the environment describes."""
+    """Start a group of this process alone, whatever job it runs in, since a plug-in may use collectives."""
     if dist.is_initialized():
         yield
         return
@@ -94,11 +96,16 @@ def _process_group_of_one() -> Iterator[None]:
 def _try_modules(config: RunConfig, dtype: torch.dtype, device: torch.device, packed: bool) -> BlockExtras:
     if not config.model.plugin_parts:
         return NO_EXTRAS
-    documents_for = "data.document_masking" if config.data.document_masking else None
+
+    documents_for = None  # the reason why documents must not see each other, if there is one
     if packed:
         documents_for = "training on packed conversations"
+    elif config.data.document_masking:
+        documents_for = "data.document_masking"
+
     degrees = Degrees(config.parallel.tensor, config.parallel.context)
-    conditions = Conditions(degrees, documents_for, packed or degrees.context > 1, dtype, device)
+    has_positions = packed or degrees.context > 1
+    conditions = Conditions(degrees, documents_for, has_positions, dtype, device)
 
     try_modules(config.model, conditions)
     return block_extras(config.model, conditions)
@@ -140,9 +147,8 @@ def _try_objective(config: RunConfig, dtype: torch.dtype, device: torch.device) 
         losses = objective.loss(readout, batch)
         counts = objective.count(batch)
 
-    require(
-        _shape_of(losses) == shape, f"{label} must return (batch, seq), but for {shape} it gave {_shape_of(losses)}"
-    )
+    returned = _shape_of(losses)
+    require(returned == shape, f"{label} must return (batch, seq), but for {shape} it gave {returned}")
     require(losses.requires_grad, f"{label} has no gradient with respect to the model")
     require(
         counts is None or _shape_of(counts) == shape[:1],
@@ -151,6 +157,7 @@ def _try_objective(config: RunConfig, dtype: torch.dtype, device: torch.device) 
 
 
 def _shape_of(value: object) -> tuple[int, ...] | str:
+    """Return a tensor's shape, or the name of any other value's type."""
     return tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
 
 
@@ -167,21 +174,26 @@ def _try_optimizer(config: RunConfig, device: torch.device) -> None:
             parameters[name] = nn.Parameter(DTensor.from_local(value, mesh, [Shard(0)]))
             parameters[name].grad = DTensor.from_local(torch.randn_like(value), mesh, [Shard(0)])
 
-        optimizer = build_optimizer(replace(config.optim, groups=[]), parameters, specs, torch.float32, config.extra)
-        optimizer.step(config.optim.lr, torch.ones((), device=device), torch.tensor(False, device=device))
+        optim = replace(config.optim, groups=[])  # They would match neither of these names.
+        optimizer = build_optimizer(optim, parameters, specs, torch.float32, config.extra)
+        clip_divisor = torch.ones((), device=device)
+        skip = torch.tensor(False, device=device)
+        optimizer.step(optim.lr, clip_divisor, skip)
         optimizer.describe()
 
 
-def _try_schedule(config: RunConfig) -> None:
+def _try_schedule(optim: OptimConfig) -> None:
     """Ask for a rate in the middle of a made-up run: the real one's length may depend on data that is not open."""
-    if not is_built_in("schedule", config.optim.schedule.name):
-        schedule = replace(config.optim.schedule, warmup=10, length=100)
-        optim = replace(config.optim, schedule=schedule, clip_warmup=0)
-        Schedule(optim, duration=100, origin=0, measure=int).learning_rate(50)
+    if is_built_in("schedule", optim.schedule.name):
+        return
+    schedule = replace(optim.schedule, warmup=10, length=100)
+    made_up = replace(optim, schedule=schedule, clip_warmup=0)
+    Schedule(made_up, duration=100, origin=0, measure=int).learning_rate(50)
 
 
-def _try_callbacks(config: RunConfig) -> None:
-    """Their methods need a running trainer, so only their signatures can be tried."""
-    for name, callback in Callbacks(config).items():
+def _try_callbacks(entries: list[dict[str, Any]]) -> None:
+    """Check the callbacks' signatures. Their methods need a running trainer, so they are not called."""
+    for name, callback in Callbacks(entries).items():
         for method, count in _CALLBACK_ARGUMENTS.items():
-            require_signature(f"{method} of the callback {name!r}", getattr(callback, method), *[None] * count)
+            placeholders = [None] * count
+            require_signature(f"{method} of the callback {name!r}", getattr(callback, method), *placeholders)

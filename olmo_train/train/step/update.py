@@ -35,6 +35,8 @@ from olmo_train.train.step.runners import Accumulation, PipelineSchedule, Runner
 
 
 class TrainStep:
+    """Called once a step, on every rank. It holds all that an update needs, and knows nothing of the loop."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -68,7 +70,7 @@ class TrainStep:
         self._buffers = ChangingBuffers(split)
         self._squared_norms = SquaredNorms(split, optimizer.parameters, setup.compiled, self._to_device)
         # All the ranks that work on one share of a batch hold its rows, and one of them counts those.
-        self._counts_rows = not (self.mesh.pipeline_rank or self.mesh.context_rank or self.mesh.tensor_rank)
+        self._counts_rows = self.mesh.pipeline_rank == self.mesh.context_rank == self.mesh.tensor_rank == 0
 
     def __call__(
         self,
@@ -98,7 +100,8 @@ class TrainStep:
 
         # Update
         lr = plan.learning_rate(progress.step)
-        clip_divisor = ((grad_norm + 1e-6) / plan.max_grad_norm(progress.step)).clamp(min=1).float()
+        times_the_limit = (grad_norm + 1e-6) / plan.max_grad_norm(progress.step)
+        clip_divisor = times_the_limit.clamp(min=1).float()
         self.optimizer.step(lr, clip_divisor, skip)
         if self.losses.balancing:
             self.losses.balancing.update_biases(sums["expert_counts"], skip)
@@ -129,13 +132,15 @@ class TrainStep:
                 self._run_passes(theirs, self._on_device(theirs, size), size, divisors, step, data_rank)
             return self.split.exact.checksums()
 
+        # An audit runs another rank's micro-batch first, and compares checksums after this rank's own passes.
         is_audited = self.guard.audits(step)
-        audited = checksums_of(self._audit.audited_share()) if is_audited else ()
+        audited_checksums = checksums_of(self._audit.audited_share()) if is_audited else ()
         if self.split.exact:
             self.split.exact.begin(count, checksum=is_audited)
         self._run_passes(batch, rows, size, divisors, step, self.mesh.data_rank)
         if is_audited and self.split.exact:
-            self._audit.compare(self.split.exact.checksums(), audited, checksums_of, step, self.guard.audited_step)
+            own_checksums = self.split.exact.checksums()
+            self._audit.compare(own_checksums, audited_checksums, checksums_of, step, self.guard.audited_step)
             self.guard.audited_step = step
 
         for parameter in self.optimizer.parameters.values():
@@ -152,7 +157,8 @@ class TrainStep:
         """Run the forward and backward passes of `rows`, which are `batch` on the device, as `data_rank` would."""
         mesh = self.mesh
         self.losses.begin_step(divisors)
-        n_targets = []
+
+        n_targets = []  # of each micro-batch, if labels let the head skip the other positions
         if batch.is_label is not None:  # Counted on the host, so that nothing waits for the device.
             n_targets = [int(batch.is_label[row : row + size].sum()) for row in range(0, len(rows.tokens), size)]
         if not self.setup.same_bits:
@@ -160,7 +166,7 @@ class TrainStep:
             self.losses.fused.most_targets = max(n_targets, default=None)
 
         def before_pass(number: int, stage: int) -> None:
-            """Under `same_bits`, nothing in a pass may depend on which rank runs it, or on that rank's other passes."""
+            """Under `same_bits`, set up a pass from its place in the global batch, whichever rank runs it."""
             watchdog.partial_progress()
             if self.setup.same_bits:
                 in_the_batch = number * mesh.layout.data + data_rank
@@ -170,7 +176,7 @@ class TrainStep:
         self.runner.run(rows, size, before_pass)
 
     def _divisors(self, batch: Batch, rows: MicroBatch, global_batch_size: int) -> Divisors:
-        """Count over the global batch. Where nothing can be masked, the counts are known without an all-reduce."""
+        """Return the global batch's counts that the losses are divided by. Only masking needs an all-reduce."""
         may_be_masked = batch.is_label is not None or self.config.data.repetition_filter
         all_tokens = global_batch_size * self.config.data.seq_len
 
@@ -181,20 +187,21 @@ class TrainStep:
         else:
             targets = self._constant(all_tokens - global_batch_size)  # A sample's last position has no target.
 
-        tokens = None
+        tokens = None  # for the blocks' own losses
         if self.losses.has_token_losses and rows.counted is not None:
             tokens = self._global_count(rows.counted) if may_be_masked else self._constant(all_tokens)
 
-        by_row = self.losses.objective.count(rows)
+        by_row = self.losses.objective.count(rows)  # None if the objective divides by the targets
         if by_row is None or rows.counted is None:
             return Divisors(targets, targets, tokens)
-        return Divisors(targets, self._global_count(by_row * rows.counted.any(dim=1)), tokens)
+        is_real_row = rows.counted.any(dim=1)
+        return Divisors(targets, self._global_count(by_row * is_real_row), tokens)
 
     def _constant(self, count: int) -> Tensor:
         return torch.full((), count, dtype=torch.float64, device=self.device)
 
     def _global_count(self, own: Tensor) -> Tensor:
-        """Return the sum over the global batch, or 1 for nothing: what is divided by it is then 0."""
+        """Return the sum over the global batch. A sum of 0 becomes 1, so that the loss is 0 and not NaN."""
         count = self._all_reduce({"count": own.sum() * self._counts_rows})["count"][0]
         return count.masked_fill(count == 0, 1)
 
@@ -203,8 +210,9 @@ class TrainStep:
         n_rows = len(rows.tokens)
         losses, cross_entropies = self.losses.at_head_sums(n_rows)
         n_targets = (rows.targets != IGNORED).sum(dim=1) * self._counts_rows
-        sources = np.pad(batch.sources, (0, n_rows - len(batch.sources)))
-        is_from = self._to_device(np.arange(len(self.config.data.named_sources))[:, None] == sources)  # (sources, rows)
+        source_of_row = np.pad(batch.sources, (0, n_rows - len(batch.sources)))  # Padding rows add 0 to source 0.
+        sources = np.arange(len(self.config.data.named_sources))
+        is_from = self._to_device(sources[:, None] == source_of_row)  # (sources, rows)
 
         sums = {
             "loss": losses,
@@ -241,4 +249,5 @@ class TrainStep:
         model = self.config.model
         if model.dropout or model.embedding_dropout or model.attention_dropout or self.config.uses_plugins:
             key = f"{self.config.seed}/dropout/{place}"
-            torch.manual_seed(int.from_bytes(hashlib.sha256(key.encode()).digest()[:7]))
+            digest = hashlib.sha256(key.encode()).digest()
+            torch.manual_seed(int.from_bytes(digest[:7]))
