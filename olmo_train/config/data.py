@@ -68,7 +68,7 @@ class DataConfig:
     tokenizer: str | None = None
     """`bytes`, a `tokenizer.json` or a hub id. By default, the one that the sidecars name."""
     eos_token_id: int | None = None
-    """By default, what the sidecars or the tokenizer say."""
+    """The token that ends a document. By default, what the sidecars or the tokenizer say."""
     document_masking: bool = False
     """Mask attention between the documents of a sample, which an EOS separates."""
     repetition_filter: RepetitionFilter | None = None

@@ -23,7 +23,7 @@ class TrainConfig:
     global_batch_size: int
     """Sequences in a step, over all ranks."""
     micro_batch_size: int | Literal["auto"] = "auto"
-    """The most sequences in one forward pass. `auto` takes the largest that the memory estimate allows."""
+    """The most sequences in one forward pass. `auto` takes what fits; under `same_bits`, what the run began with."""
     batch_ramp: list[RampStage] = field(default_factory=list)
     """Smaller batches to begin with."""
     stop_at: int | str | None = None
@@ -33,7 +33,7 @@ class TrainConfig:
     time_limit_minutes: float | None = None
     """Save and stop this long after the process started. Leave room for a step and a save."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the forward and backward passes; weights and moments are fp32. `auto` is bf16 where that is native."""
+    """The dtype of the compute; weights and moments stay fp32. `auto` is bf16 where that is native."""
     compile: bool | Literal["auto"] = "auto"
     """`auto` compiles on a GPU, and on a CPU when the run is long enough to repay it."""
     activation_checkpointing: bool | float | Literal["auto"] = "auto"
@@ -47,13 +47,13 @@ class TrainConfig:
     skip_steps: list[int] = field(default_factory=list)
     """[Skip](changing.md#a-bad-batch) these steps' batches. Use the step numbers of the original run."""
     objective: dict[str, Any] = field(default_factory=lambda: {"name": "next_token"})
-    """Has the `name` of a [plug-in's objective](plugins.md#a-new-objective), and the options of its constructor."""
+    """What is minimised: the `name` of an [objective](plugins.md#a-new-objective), and its constructor's keys."""
     loss: str = "cross_entropy"
-    """The loss of one token: `cross_entropy`, or a name that a plug-in registers. The z-loss is added to it."""
+    """A token's loss: `cross_entropy`, or a [plug-in's](plugins.md#the-other-kinds). The z-loss is added to it."""
     float8: bool = False
     """Multiply in [float8](training.md#float8) in the blocks' linear layers. It needs the `float8` extra."""
     compile_cache: str | None = None
-    """A folder or bucket that [keeps compiled kernels](performance.md#start-up). It holds code, so guard it."""
+    """A folder or bucket that [keeps compiled kernels](performance.md#start-up). Its contents are run as code."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes a GPU if torch sees one, and [refuses](cluster.md#the-device) a job whose GPUs torch cannot see."""
     same_bits: bool = False
@@ -112,7 +112,7 @@ class GuardConfig:
     spike_window: int = 64
     """How many recent good steps that mean is taken over. Nothing counts as a spike before there are that many."""
     max_bad_steps: int = 3
-    """Skipped steps in a row that cause a rollback, unless they are a lasting rise that comes with the data."""
+    """This many skipped steps in a row cause a [rollback](training.md#bad-steps)."""
     max_rollbacks: int = 3
     """After this many rollbacks, the run stops instead."""
     audit_every: int | None = None
@@ -139,7 +139,7 @@ class EvalConfig:
     every: int | None = 1000
     """Evaluate at multiples of this step, and at the end."""
     sets: dict[str, HeldOutSet] = field(default_factory=dict)
-    """Held-out token files, by label."""
+    """Held-out sets, by label."""
     tasks: dict[str, str] = field(default_factory=dict)
     """Multiple-choice JSONL files, by label."""
     downstream: list[str] = field(default_factory=list)

@@ -71,11 +71,11 @@ class ModelConfig:
     max_seq_len: int | None = field(default=None, metadata=INPUT_LIMIT)
     """The context length. By default, `data.seq_len`."""
     block: str = "standard"
-    """An attention and an MLP, each with a norm; or a [plug-in's block](plugins.md#a-new-block)."""
+    """`standard` is an attention and an MLP, each with a norm. Or name a [plug-in's block](plugins.md#a-new-block)."""
     attention: str | list[str] = "softmax"
     """A [built-in](training.md#blocks) or a plug-in's name, or a list of names that repeats over the layers."""
     mlp: str = "swiglu"
-    """Or a name that a [plug-in](plugins.md) registers."""
+    """The feed-forward layer: `swiglu`, or a [plug-in's MLP](plugins.md#a-new-mlp)."""
     tie_embeddings: bool = False
     """The head reuses the embedding."""
     norm: Literal["rms", "layer"] = "rms"
@@ -85,11 +85,11 @@ class ModelConfig:
     norm_eps: float = 1e-6
     """Added to the variance."""
     norm_position: Literal["pre", "post"] = "post"
-    """On each branch's input (OLMo-1, Llama) or on its output (OLMo-2)."""
+    """Normalise each branch's input (`pre`: OLMo-1, Llama) or its output (`post`: OLMo-2)."""
     qk_norm: bool = True
     """Normalise queries and keys, over the whole projection."""
     qk_norm_affine: bool | None = None
-    """That norm has a learned gain. By default, `norm_affine`."""
+    """`qk_norm` has a learned gain. By default, `norm_affine`."""
     qk_norm_per_head: bool = False
     """`qk_norm` is over each head, with one gain for all heads, as in Qwen3."""
     qkv_bias: bool = False
@@ -103,11 +103,11 @@ class ModelConfig:
     full_attention_every: int | None = field(default=4, metadata=CONTEXT)
     """With a sliding window, every n-th layer still sees everything. With `null`, none does."""
     dropout: float = field(default=0.0, metadata=TRAINING_ONLY)
-    """On each branch's output, and on the embedding."""
+    """The dropout rate on each branch's output, and on the embedding."""
     embedding_dropout: float | None = field(default=None, metadata=TRAINING_ONLY)
     """Overrides `dropout` for the embedding."""
     attention_dropout: float = field(default=0.0, metadata=TRAINING_ONLY)
-    """On the attention weights."""
+    """The dropout rate on the attention weights."""
     rope: RopeConfig = field(default_factory=RopeConfig)
     init: InitConfig = field(default_factory=InitConfig, metadata=TRAINING_ONLY)
     deltanet: DeltaNetConfig = field(default_factory=DeltaNetConfig)

@@ -85,7 +85,7 @@ class RopeConfig:
 @dataclass
 class InitConfig:
     name: Literal["normal", "mitchell", "full_megatron"] = "normal"
-    """The scheme; docs/training.md has the formulas."""
+    """The [scheme](training.md#the-model) that gives each weight's standard deviation."""
     std: float = 0.02
     """The standard deviation for `normal` and `full_megatron`."""
     cutoff: float | None = None
@@ -139,11 +139,11 @@ class MoeConfig:
 @dataclass
 class DeltaNetConfig:
     n_heads: int | None = None
-    """By default, `model.n_heads`."""
+    """Gated DeltaNet's heads. By default, `model.n_heads`."""
     key_dim: int | None = None
-    """Of a head's queries and keys. By default, 3/4 of `d_model` over the heads. At most 8,192."""
+    """The size of a head's queries and keys. By default, 3/4 of `d_model` over the heads. At most 8,192."""
     value_dim: int | None = None
-    """Of a head's values. By default, twice `key_dim`. At most 8,192."""
+    """The size of a head's values. By default, twice `key_dim`. At most 8,192."""
     conv_size: int = 4
     """The positions that the convolution over queries, keys and values sees."""
     negative_eigenvalues: bool = True

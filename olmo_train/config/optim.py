@@ -72,7 +72,7 @@ class OptimConfig:
     max_grad_norm: float | None = 1.0
     """Clip the global gradient norm to this. `null` turns clipping off."""
     clip_warmup: int | str = 0
-    """As in OLMo: how long `clip_warmup_factor` applies, in steps or tokens. It is from step 2 to one past this."""
+    """How long `clip_warmup_factor` applies, in steps or tokens. As in OLMo, N steps are steps 2 to N + 1."""
     clip_warmup_factor: float = 1.0
     """Multiplies `max_grad_norm` during `clip_warmup`."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)

@@ -30,11 +30,11 @@ class RunConfig:
     """A run's checked sections. `olmo_train.RunConfig` adds `load` and `from_dict`, which may open other files."""
 
     run_name: str = "run"
-    """By default, the name of the config file."""
+    """Names the run and its folder. By default, the name of the config file."""
     seed: int = 6198
     """Decides the initial weights, the data order and the dropout masks."""
     save_folder: str = NAMED_FOLDER
-    """Local, `s3://` or `gs://`. By default, `runs/${run_name}`."""
+    """The run folder: local, `s3://` or `gs://`. By default, `runs/${run_name}`."""
     load_path: str | None = None
     """Where a new run starts: a checkpoint of ours, OLMo's or OLMo-core's, or a Hugging Face folder or hub id."""
     load_optimizer: bool = True
@@ -50,7 +50,7 @@ class RunConfig:
     extra: dict[str, Any] = field(default_factory=dict)
     """Any keys, for plug-ins to read. They are saved with the run, and those not set here come from `load_path`."""
     callbacks: list[dict[str, Any]] = field(default_factory=list)
-    """Each has a registered `name`. Its other keys go to the constructor."""
+    """The run's [callbacks](plugins.md#a-callback): each has a registered `name`, and its constructor's keys."""
     model: ModelConfig
     data: DataConfig
     train: TrainConfig

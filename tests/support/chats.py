@@ -45,7 +45,7 @@ def write_records(file, records):
 
 
 def examples_in(folder):
-    """Returns the tokens and the mask of each example, read as docs/chat.md says."""
+    """Returns the tokens and the mask of each example, read as docs/token-formats.md says."""
     found = []
     for file in sorted(Path(folder).glob("*.npy")):
         tokens = np.fromfile(file, json.loads(Path(f"{file}.json").read_text())["dtype"]).astype(np.int64)

@@ -1,4 +1,4 @@
-"""What serving engines get wrong in an export, and the forms that avoid it. See docs/export.md."""
+"""What serving engines get wrong in an export, and the forms that avoid it. See docs/hugging-face.md."""
 
 from collections.abc import Callable
 from typing import NamedTuple
