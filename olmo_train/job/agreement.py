@@ -12,6 +12,7 @@ import torch
 
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError
+from olmo_train.base.own_code import code_digest
 from olmo_train.base.registry import is_file_name
 from olmo_train.config import RunConfig
 from olmo_train.config.schema import flatten
@@ -84,11 +85,6 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
-def _package_digest() -> str:
-    package = Path(__file__).parents[1]
-    return _digest([file.read_bytes() for file in sorted(package.rglob("*.py"))])
-
-
 def _settings(config: RunConfig) -> dict[str, tuple[str, str]]:
     """Return, by key, a digest of the value and a text for it that holds no secret."""
     shown = flatten(config.to_dict())
@@ -98,7 +94,7 @@ def _settings(config: RunConfig) -> dict[str, tuple[str, str]]:
 
     # Code may lie at another path on each host, but must be the same.
     code = [Path(name).expanduser().read_bytes() if is_file_name(name) else name for name in config.plugins]
-    for key, digest in {"plugins": _digest(code), "olmo_train's own code": _package_digest()}.items():
+    for key, digest in {"plugins": _digest(code), "olmo_train's own code": code_digest()}.items():
         settings[key] = (digest, f"checksum {digest}")
     return settings
 

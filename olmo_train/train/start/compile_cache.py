@@ -16,6 +16,7 @@ import torch
 from olmo_train.base import torch_private
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError
+from olmo_train.base.own_code import code_digest
 from olmo_train.config import RunConfig
 from olmo_train.job import hardware
 from olmo_train.parallel.mesh import Mesh
@@ -25,10 +26,8 @@ from olmo_train.storage import MissingError, locate
 
 def _run_digest(config: RunConfig, setup: Setup, device: torch.device) -> str:
     """Return a name that unlike runs do not share. It need not be complete: torch checks each entry's own key."""
-    package = Path(__file__).parents[2]
-    code = [file.read_bytes() for file in sorted(package.rglob("*.py"))]
     sizes = (config.model, config.data.seq_len, config.data.document_masking, config.train.float8, str(setup))
-    description = repr((torch.__version__, hardware.device_name(device), code, sizes))
+    description = repr((torch.__version__, hardware.device_name(device), code_digest(), sizes))
     return hashlib.sha256(description.encode()).hexdigest()[:16]
 
 
