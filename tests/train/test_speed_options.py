@@ -15,7 +15,12 @@ from tests.support.layouts import slow
 def test_recomputing_some_blocks_changes_no_bit(lab):
     options = ("model={n_layers: 4, dropout: 0.1}", "train.duration=3")
     half = (*options, "train.activation_checkpointing=0.5")
-    assert [block.recompute for block in Trainer(lab.config(*half)).model.blocks] == [True, False, True, False]
+    trainer = Trainer(lab.config(*half))
+    passes = []
+    for layer, block in enumerate(trainer.model.blocks):
+        block.mlp.register_forward_pre_hook(lambda *_, layer=layer: passes.append(layer))
+    trainer.train_step()
+    assert sorted(passes) == [0, 0, 1, 2, 2, 3]
     assert_identical(lab.train("half", *half), lab.train("none", *options))
 
 
