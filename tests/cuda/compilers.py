@@ -48,7 +48,7 @@ def inductor(card, binaries=None):
     driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0))
     guards = torch._C._dynamo.guards
     patches = [
-        config.patch(use_static_cuda_launcher=False, size_asserts=False, alignment_asserts=False),
+        config.patch(size_asserts=False, alignment_asserts=False),
         config.patch(joint_graph_constant_folding=False),  # It computes on the device.
         patch.object(CachingAutotuner, "precompile", precompile),
         patch.object(CachingAutotuner, "run", lambda *arguments, **options: None),

@@ -7,6 +7,7 @@ collect_ignore_glob = [] if "libcuda.so" in os.environ.get("LD_PRELOAD", "") els
 # A patch of Inductor's config holds for one thread, and the backward pass, which compiles too, has its own.
 if not collect_ignore_glob:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)

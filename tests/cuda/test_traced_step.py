@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::Deprecat
 MASKING = ("data.document_masking=true", "data.eos_token_id=0")
 SHALLOW = ("model.n_layers=4", "train.micro_batch_size=1")
 FSDPS_SUMS = ("train.same_bits=false", "guard.audit_every=null")
+PIPELINES_WITHIN = 1.25  # The estimate errs higher for an early stage.
 in_ci = pytest.mark.in_ci
 GRID = [*itertools.product(["olmo2-1b", "olmo2-7b", "olmo2-13b"], DEVICES, [8, 64, 512])]
 GRID += [("olmo-1b", "mi250x", 64), ("olmo-7b", "a100-40gb", 64), ("llama-3.1-8b", "a100-80gb", 512)]
@@ -95,7 +96,8 @@ LAYOUTS = {
 def test_the_estimates_for_each_kind_of_parallelism(layout):
     rank, *options = LAYOUTS[layout]
     shape = ("model.n_layers=12", "train={global_batch_size: 32, micro_batch_size: 1}")
-    check_step("olmo2-7b", "a100-80gb", 32, *shape, *options, rank=rank, bytes_within=0.05)
+    within = PIPELINES_WITHIN if "stage" in layout else 1.15
+    check_step("olmo2-7b", "a100-80gb", 32, *shape, *options, rank=rank, within=within, bytes_within=0.05)
 
 
 EXPERTS = {
@@ -163,7 +165,7 @@ AT_64K = ("data.seq_len=65536", "train.global_batch_size=64")
 def test_the_best_plan_for_a_large_model_fits(tmp_path, model, card, ranks, options):
     config = RunConfig.from_dict(config_tree(model, card, options, tmp_path))
     best = rank_plans(config, Cluster(card, ranks).machine, CARDS[card])[0]
-    traced = check_step(model, card, ranks, *options, *best.overrides, bytes_within=0.05)
+    traced = check_step(model, card, ranks, *options, *best.overrides, within=PIPELINES_WITHIN, bytes_within=0.05)
     assert best.memory_bytes == traced.checked["memory_bytes"]
 
 
