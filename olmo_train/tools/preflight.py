@@ -24,6 +24,7 @@ from olmo_train.plan.parameters import count_parameters
 from olmo_train.plan.recorded import choose_recorded_setup, conditions_of, recorded_conditions
 from olmo_train.plan.steps import Plan
 from olmo_train.storage import LocalLocation, Location, locate
+from olmo_train.storage.location import RangeIgnoredError
 from olmo_train.tools.planner import rank_plans
 from olmo_train.train.callbacks import Callbacks
 
@@ -218,7 +219,12 @@ class Preflight:
         last = file.n_tokens - count
         between = [rng.randint(0, last) for _ in range(_WINDOWS_A_FILE - 2)]
         for offset in sorted({0, last, *between}):
-            file.read(offset, count, vocab_size)
+            try:
+                file.read(offset, count, vocab_size)
+            except RangeIgnoredError:
+                if not self.config.data.cache:  # With it, the run downloads whole files.
+                    raise
+                return
 
     def _probe(self) -> None:
         """Check that `save_folder` can be written, and remove any folder that this creates."""

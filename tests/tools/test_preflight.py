@@ -2,11 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from werkzeug.wrappers import Response
 
 from benchmarks.measure import tensor_peak
 from olmo_train import Trainer
 from olmo_train.plan.estimate import memory_estimate
-from tests.support.lab import RATE
+from tests.support.lab import RATE, write_tokens
 
 
 def test_check_says_what_the_run_then_does(lab, cli):
@@ -69,3 +70,11 @@ def test_the_memory_estimate_is_near_a_measured_run(lab, model, recompute):
         trainer = Trainer(config)
         trainer.train_step(), trainer.train_step()
     assert 0.9 < sum(memory_estimate(config, trainer.setup).values()) / peak["bytes"] < 1.15
+
+
+def test_a_server_that_ignores_ranges_is_a_problem_only_without_the_cache(lab, cli, serve):
+    tokens = write_tokens(lab.folder / "long.npy", 50_000).tobytes()
+    server = serve(lambda request: Response(tokens) if request.path == "/long.npy" else Response(status=404))
+    arguments = lab.arguments("run", f"data.paths={server.url}/long.npy")
+    assert "set data.cache: true" in cli("check", *arguments, code=2).err
+    cli("check", *arguments, "data.cache=true")
