@@ -33,6 +33,11 @@ def as_one_job(was_signalled: Callable[[], bool] = lambda: False) -> Iterator[No
     from olmo_train.job.world import leave_world
     from olmo_train.metrics.sinks import THREAD_NAME
 
+    earlier_threads = set(threading.enumerate())
+
+    def has_a_stalled_sink() -> bool:
+        return any(thread.name == THREAD_NAME for thread in set(threading.enumerate()) - earlier_threads)
+
     adopt_slurm_environment()
     if not is_alone():
         faulthandler.register(STACKS_SIGNAL, file=sys.__stderr__ or 2)
@@ -42,13 +47,9 @@ def as_one_job(was_signalled: Callable[[], bool] = lambda: False) -> Iterator[No
             progress("ending")
             leave_world()
         except Exception as error:
-            if not is_alone() or _has_thread(THREAD_NAME):
+            if not is_alone() or has_a_stalled_sink():
                 watchdog.end_the_job(error)
             tell_the_job_script(failure_from(error, rendezvous(), watchdog.pace.step))
             raise
-    if _has_thread(THREAD_NAME):  # A stalled W&B would also stall a normal exit.
+    if has_a_stalled_sink():  # A stalled W&B would also stall a normal exit.
         exit_at_once(0)
-
-
-def _has_thread(name: str) -> bool:
-    return any(thread.name == name for thread in threading.enumerate())

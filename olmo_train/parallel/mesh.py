@@ -1,7 +1,5 @@
 """The process groups of a layout."""
 
-from functools import cache
-
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -70,17 +68,19 @@ class Mesh:
         return whole.get_all_groups()
 
 
-_mesh_once = cache(Mesh)
+_meshes: dict[tuple[Layout, World], Mesh] = {}
 
 
 def mesh_for(layout: Layout, world: World, timeout: float | str) -> Mesh:
     """Return a layout's mesh, which a process makes once: a group's threads and buffers last until it ends."""
-    mesh = _mesh_once(layout, world)
-    # A subgroup does not inherit a timeout, and any group may be that of an earlier run.
-    groups = [*mesh.groups, dist.group.WORLD, world.hosts.group, world.background.group]
-    for group in filter(None, groups):
+    if (layout, world) not in _meshes:
+        _meshes[layout, world] = Mesh(layout, world)
+
+    # A subgroup does not inherit a timeout, and DTensor's caches may answer with an equal mesh of an earlier run.
+    subgroups = [group for mesh in _meshes.values() for group in mesh.groups]
+    for group in filter(None, [*subgroups, dist.group.WORLD, world.hosts.group, world.background.group]):
         group.set_timeout(collective_timeout(timeout))
-    return mesh
+    return _meshes[layout, world]
 
 
 def _own_group(rows: torch.Tensor) -> dist.ProcessGroup | None:

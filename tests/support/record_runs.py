@@ -21,7 +21,7 @@ EXPERTS = ["model.moe={n_experts: 4, d_ff: 12, shared_d_ff: 9, dense_layers: 1, 
 HYBRID = ["model={attention: [gated_deltanet, softmax_gated_nope], qkv_bias: true, qk_norm_per_head: true}", *ODD]
 CHATS = ["model.vocab_size=259", "data={seq_len: 125, paths: LAB/chats/*.npy}", "train.global_batch_size=5"]
 PLUGINS = [
-    f"plugins={Path(__file__).parents[1] / 'plugins/ideas.py'}",
+    f"plugins={Path(__file__).parent / 'plugins/ideas.py'}",
     "model={mlp: kitchen_sink, attention: plain_softmax, dropout: 0.1}",
     "train.loss=smoothed",
     "extra.smoothing=0.1",
