@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import socket
@@ -10,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import pytest
 
 # Set before torch loads. One thread everywhere makes runs in different processes comparable to the bit.
@@ -52,6 +54,19 @@ def pytest_sessionfinish():
     from tests.support.ranks import stop_all
 
     stop_all()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def memory_given_back():
+    """Idle ranks of every size, and the 5 GB of heap that a real model leaves, would fill a machine of 24 GB."""
+    yield
+    from tests.support.ranks import stop_all
+
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+    is_tight = psutil.virtual_memory().available < 10 * 2**30
+    stop_all(keep=() if is_tight else (2, 4))
 
 
 @pytest.fixture

@@ -115,9 +115,9 @@ def on_ranks(size, function, *arguments):
         return _launched[size].call(function, *arguments)
 
 
-def stop_all():
-    for ranks in _launched.values():
-        kill_tree(ranks.launcher)
+def stop_all(keep=()):
+    for size in set(_launched) - set(keep):
+        kill_tree(_launched.pop(size).launcher)
 
 
 if __name__ == "__main__":
