@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from olmo_train.base.micro_batch import IGNORED
 from olmo_train.model.kernels import cpu as cpu_kernels
+from olmo_train.model.kernels import cpu_attention
 from olmo_train.model.loss import ChunkedLoss
 from olmo_train.model.masks import dense_mask
 
@@ -24,7 +25,7 @@ def assert_same_with_gradients(ours, textbook, inputs, tolerance):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("seq", [2, 128, 300])
 def test_banded_attention(seq, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_SCORES_AT_ONCE", 2 * 2 * 300 * 128)
+    monkeypatch.setattr(cpu_attention, "_SCORES_AT_ONCE", 2 * 2 * 300 * 128)
     torch.manual_seed(seq)
     inputs = [torch.randn(3, seq, 2, 8).to(dtype).transpose(1, 2) for _ in "qkv"]
 
@@ -32,7 +33,7 @@ def test_banded_attention(seq, dtype, tolerance, monkeypatch):
         return (q @ k.mT / 8**0.5 + torch.full((seq, seq), -torch.inf).triu(1)).softmax(-1) @ v
 
     def ours(q, k, v):
-        return cpu_kernels.banded_attention(q, k, v, None, None, None, None)
+        return cpu_attention.banded_attention(q, k, v, None, None, None, None)
 
     assert_same_with_gradients(ours, textbook, inputs, tolerance)
 
@@ -65,10 +66,12 @@ def test_chunked_loss(chunk, z_weight, dtype, tolerance, skips_rows):
     assert_same_with_gradients(lambda h, w: loss(h, w, targets, torch.tensor(0.25))[0], textbook, inputs, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_banded_attention_under_documents_and_windows(seed):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("seed", range(24))
+def test_banded_attention_under_documents_and_windows(seed, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_BAND", 32)  # so that documents span several bands
     torch.manual_seed(seed)
-    spans, window = [[0, 400], [0, 100, 250, 400]][seed % 2], [None, 1, 50, 200][seed // 2]
+    spans, window = [[0, 400], [0, 100, 250, 400]][seed % 2], [None, 1, 50, 200][seed // 2 % 4]
     documents = [None, torch.randint(3, (2, 400)), (torch.rand(2, 400) < 0.01).cumsum(1)][seed % 3]
     positions = torch.cat([torch.arange(*span) for span in zip(spans[::2], spans[1::2], strict=True)])
     allowed = dense_mask(positions[None], 400, documents, window)
@@ -77,7 +80,18 @@ def test_banded_attention_under_documents_and_windows(seed):
         return (q @ k.mT / 8**0.5).masked_fill(~allowed, -torch.inf).softmax(-1) @ v + q + k[:, :, positions]
 
     def ours(q, k, v):
-        return cpu_kernels.banded_attention(q, k, v, spans, documents, window, None) + q + k[:, :, positions]
+        return cpu_attention.banded_attention(q, k, v, spans, documents, window, None) + q + k[:, :, positions]
 
-    inputs = [torch.randn(2, length, 2, 8).transpose(1, 2) for length in (len(positions), 400, 400)]
-    assert_same_with_gradients(ours, textbook, inputs, 1e-5)
+    inputs = [torch.randn(2, length, 2, 8).to(dtype).transpose(1, 2) for length in (len(positions), 400, 400)]
+    assert_same_with_gradients(ours, textbook, inputs, tolerance)
+
+
+def test_a_band_has_no_keys_of_a_long_document_that_its_queries_are_not_in():
+    documents = torch.tensor([[0] * 300 + [1] * 200 + [2] * 10 + [3] * 10])
+    bands = cpu_attention._masked_bands(torch.empty(1, 1, 520, 8), [0, 520], documents, None)
+
+    assert [(band.keys.start, band.queries.start, band.queries.stop) for band in bands] == [
+        *[(0, 0, 128), (0, 128, 256), (0, 256, 300)],
+        *[(300, 300, 428), (300, 428, 500)],
+        (500, 500, 520),  # Short documents share a band.
+    ]

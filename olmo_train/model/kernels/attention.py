@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from olmo_train.model.kernels.cpu import banded_attention
+from olmo_train.model.kernels.cpu_attention import banded_attention
 from olmo_train.model.masks import BAND_POSITIONS, Bands, CustomMask, Mask, Scoring, dense_mask
 
 _OUR_KERNEL_FROM = 256  # positions. Below this, torch's CPU kernel is as fast in fp32.
