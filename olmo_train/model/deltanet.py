@@ -49,7 +49,7 @@ class _Projections(NamedTuple):
 class _HeadWeights(NamedTuple):
     """The parameters that each head has beside its projections."""
 
-    conv: Tensor  # (the width of qkv, conv_size)
+    conv: Tensor  # (conv_size, the width of qkv)
     log_rate: Tensor  # (heads,)
     step_bias: Tensor
 
@@ -91,7 +91,7 @@ class GatedDeltaNet(nn.Module):
         gate = self.gate(x)
         projections = _Projections(qkv, self.step(x), self.beta(x))
         # They are passed along, since under tensor parallelism the attributes are this rank's only during this call.
-        conv = torch.cat([self.q_conv, self.k_conv, self.v_conv])
+        conv = torch.cat([self.q_conv.T, self.k_conv.T, self.v_conv.T], dim=1)
         weights = _HeadWeights(conv, self.log_rate, self.step_bias)
         return self.out(_checkpointed(self._mix, projections, weights, gate, self.gain, documents, cache))
 
@@ -124,7 +124,7 @@ class GatedDeltaNet(nn.Module):
         def own(weight: Tensor) -> Tensor:
             return split.own_heads(weight.unflatten(0, (n_key_heads, -1))).flatten(0, 1)
 
-        conv = torch.cat([own(self.q_conv), own(self.k_conv), own(self.v_conv)])
+        conv = torch.cat([own(self.q_conv).T, own(self.k_conv).T, own(self.v_conv).T], dim=1)
         weights = _HeadWeights(conv, own(self.log_rate), own(self.step_bias))
         recalled = _checkpointed(self._recall, projections, weights, documents, None).to(x.dtype)
 
@@ -139,7 +139,7 @@ class GatedDeltaNet(nn.Module):
         qkv, step, beta = (tensor.float() for tensor in projections)
         conv, log_rate, step_bias = (tensor.float() for tensor in weights)
         batch, seq, heads = step.shape
-        past = conv.shape[1] - 1
+        past = len(conv) - 1
         if documents is None:
             documents = qkv.new_zeros(batch, seq, dtype=torch.long)
 
@@ -227,16 +227,22 @@ def _checkpointed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 
 def _convolve_within_documents(x: Tensor, kernel: Tensor, documents: Tensor) -> Tensor:
-    """x: (batch, past + seq, channels); kernel: (channels, past + 1); documents: (batch, seq)."""
+    """x: (batch, past + seq, channels); kernel: (past + 1, channels); documents: (batch, seq)."""
     seq = documents.shape[1]
-    past = kernel.shape[1] - 1
+    past = len(kernel) - 1
     seen = torch.cat([documents[:, :1].expand(-1, past), documents], dim=1)
 
-    out = x[:, past:] * kernel[:, past]
+    out = _scale_channels(x[:, past:], kernel[past])
     for tap in range(past):
         same_document = seen[:, tap : tap + seq] == documents
-        out = out + x[:, tap : tap + seq] * kernel[:, tap] * same_document[..., None]
+        out = out + _scale_channels(x[:, tap : tap + seq] * same_document[..., None], kernel[tap])
     return out
+
+
+def _scale_channels(x: Tensor, scales: Tensor) -> Tensor:
+    """Return x × scales, a few rows at a time. A CPU then sums the scales' gradient from its cache."""
+    runs = x.unflatten(1, (-1, math.gcd(x.shape[1], 8)))
+    return (runs * scales.expand_as(runs[:, :, :1])).flatten(1, 2)
 
 
 def _unit_length(x: Tensor) -> Tensor:

@@ -87,12 +87,9 @@ def gated_delta_rule(
 
     # Position i writes `written − erasing @ state`, which depends on the chunk's earlier writes.
     earlier = (product(k, k.mT) * of_writes * beta).tril(-1)
-    wanted = beta * torch.cat([v, k * of_state], dim=-1)
-    if dtype == torch.float32:
-        solved = _solve(earlier, wanted)
-    else:  # No solver uses tensor cores, so it only inverts.
-        solved = product(_solve(earlier, torch.eye(size, device=q.device).expand_as(earlier)), wanted)
-    written, erasing = solved.split([v.shape[-1], key_dim], dim=-1)
+    solving = _UnitInverse.apply(earlier) * beta.mT
+    written = product(solving, v)
+    erasing = product(solving * of_state.mT, k)
 
     keys_at_end = k.mT * of_writes[..., -1:, :]
     maps = of_state[..., -1:, :] * torch.eye(key_dim, device=q.device) - product(keys_at_end, erasing)
@@ -104,6 +101,18 @@ def gated_delta_rule(
     return out[:, :seq], states[-1].view_as(state)
 
 
-def _solve(strictly_lower: Tensor, right: Tensor) -> Tensor:
-    """Return x, for which (I + strictly_lower) @ x = right."""
-    return torch.linalg.solve_triangular(strictly_lower, right, upper=False, unitriangular=True)
+class _UnitInverse(torch.autograd.Function):
+    """The inverse of I + a strictly lower matrix. A solver is far slower than a product, so it does no more."""
+
+    @staticmethod
+    def forward(ctx: Any, strictly_lower: Tensor) -> Tensor:
+        identity = torch.eye(strictly_lower.shape[-1], device=strictly_lower.device).expand_as(strictly_lower)
+        # Transposed, it is in the order in which the solver reads and writes.
+        inverse = torch.linalg.solve_triangular(strictly_lower.mT, identity, upper=True, unitriangular=True).mT
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:  # type: ignore[override]
+        [inverse] = ctx.saved_tensors
+        return -(inverse.mT @ upstream @ inverse.mT).tril(-1)

@@ -49,10 +49,11 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 def _groups(rows: Tensor, ends: Tensor) -> Iterator[tuple[int, int, int]]:
     """Yield each group's start, its stop, and a stop at or after that which makes a fast product."""
+    # oneDNN takes milliseconds to build a kernel for a shape that it has not seen, so it gets few shapes.
+    by_onednn = uses_onednn(rows, rows) or (rows.is_cpu and rows.dtype == torch.bfloat16)
     for start, stop in pairwise([0, *ends.tolist()]):
-        # oneDNN takes milliseconds to build a kernel for a shape that it has not seen, so a CPU gets few shapes.
         count = stop - start
-        multiple = max(16, 2 ** count.bit_length() // 32) if rows.is_cpu and count > 4 else 1
+        multiple = max(16, 2 ** count.bit_length() // 32) if by_onednn and count > 4 else 1
         yield start, stop, stop + -count % multiple
 
 
