@@ -105,7 +105,7 @@ def _setup(config: RunConfig, devices: int) -> Setup:
     """Return the row's own set-up, whether or not this trainer could fit it in memory."""
     train = config.train
     [layout] = allowed_layouts(config, devices, NODE_SIZE)
-    reshard = config.parallel.reshard and layout.pipeline == 1
+    reshard = config.parallel.reshard is not False and layout.pipeline == 1
     setup = Setup("cuda", True, train.compile is not False, False, reshard, layout, count_parameters(config))
     return with_micro_batches(config, setup, train.micro_batch_size).with_recomputing(train.activation_checkpointing)
 

@@ -98,15 +98,15 @@ def _note_lines(facts: dict[str, Any]) -> Lines:
 
 def _cost_lines(facts: dict[str, Any]) -> Lines:
     """Yield what the run will take: storage, memory and traffic."""
-    from olmo_train.plan.estimate import describe_recomputing
+    from olmo_train.plan.estimate import describe_recomputing, describe_resharding
 
     if "storage_bytes" in facts:
         each = _size(facts["checkpoint_bytes"])
         yield "storage", f"{each} a checkpoint, up to {_size(facts['storage_bytes'])}"
 
     if "memory_bytes" in facts:
-        recomputing = describe_recomputing(facts["activation_checkpointing"])
-        how = f"micro-batch {facts['micro_batch_size']}{recomputing}, {facts['layout']}"
+        choices = describe_recomputing(facts["activation_checkpointing"]) + describe_resharding(facts["reshard"])
+        how = f"micro-batch {facts['micro_batch_size']}{choices}, {facts['layout']}"
         yield "memory", f"{_size(facts['memory_bytes'])} a device, at {how}:"
         for part, size in facts["memory_parts"].items():
             yield "memory", f"  {_size(size)} {part}"

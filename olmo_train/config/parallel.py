@@ -12,8 +12,8 @@ class ParallelConfig:
     """Shard over all ranks; shard within groups and replicate across them; or only replicate."""
     shard_size: int | Literal["auto"] | None = None
     """`hsdp`: a group's fewest ranks; by default a node's. `auto` is [the fastest](planner.md#what-auto-chooses)."""
-    reshard: bool = True
-    """`false` keeps whole weights and gradients through a step, as a pipeline does: less traffic, more memory."""
+    reshard: bool | Literal["auto"] = "auto"
+    """`false` keeps weights whole through a step: less traffic, more memory. [`auto`](planner.md#what-auto-chooses)."""
     timeout: float | Literal["auto"] = "auto"
     """Seconds without progress that [end the job](cluster.md#when-a-rank-fails). `auto` goes by the run's own pace."""
     tensor: int = 1

@@ -15,6 +15,7 @@ from olmo_train.config.variables import Reference, Secret
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+_URL_PATH = re.compile(r"(https?://[^/\s'\"]+)/[^\s'\"]+", re.IGNORECASE)
 _field_types = cache(get_type_hints)
 
 
@@ -46,6 +47,7 @@ def convert(kind: Any, value: Any, key: str = "") -> Any:
                 continue
 
     shown = value.reference if isinstance(value, Secret) else redact(hide_secrets(repr(value)))
+    shown = _URL_PATH.sub(r"\1/...", shown)  # A URL in the wrong place may be a webhook's, whose path is its secret.
     raise UserError(f"{key} must be {' or '.join(map(_describe, options))}, not {shown:.80}")
 
 

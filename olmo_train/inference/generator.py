@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from olmo_train.base.errors import UserError, require
+from olmo_train.base.torch_private import synchronise_before_reading_back
 from olmo_train.checkpoint.state import Weights
 from olmo_train.data.chat.template import ChatTemplate
 from olmo_train.data.tokenizer import Tokenizer, load_tokenizer
@@ -58,12 +59,14 @@ class Generator:
                 "a model with a module that has no cache generates without compiling",
             )
             fullgraph = all(part.is_native for part in model.config.parts_in_use())
-            mode = "reduce-overhead" if model.embedding.weight.is_cuda else None
+            on_gpu = model.embedding.weight.is_cuda
+            if on_gpu:
+                synchronise_before_reading_back()
             self._step = torch.compile(
                 CachedDecoder.forward,
                 fullgraph=fullgraph,
                 dynamic=False,
-                mode=mode,
+                mode="reduce-overhead" if on_gpu else None,
             )
 
     @classmethod

@@ -78,7 +78,12 @@ class Setup:
         precision = "bf16" if self.bf16 else "fp32"
         compiling = "compiled" if self.compiled else "not compiled"
         batches = f"micro-batches of {'exactly' if self.same_bits else 'at most'} {self.micro_batch_size}"
-        return f"{self.layout}, {precision}, {compiling}, {batches}{describe_recomputing(self.recomputing)}"
+        choices = describe_recomputing(self.recomputing) + describe_resharding(self.reshard)
+        return f"{self.layout}, {precision}, {compiling}, {batches}{choices}"
+
+
+def describe_resharding(reshard: bool) -> str:
+    return "" if reshard else ", keeping the weights whole through a step"
 
 
 def describe_recomputing(share: Recomputing) -> str:

@@ -99,7 +99,7 @@ def choose_recorded_setup(
 def _as_before(
     config: RunConfig, machine: Machine, total_tokens: int, recorded: Conditions, workload: Workload
 ) -> Setup | None:
-    """Return the set-up with the recorded micro-batch, recomputing and shards, if the GPUs are the same and it fits."""
+    """Return the set-up with the recorded micro-batch, recomputing and sharding, if it fits the same GPUs."""
     is_same_card = machine.device_type == "cuda" and machine.card == (card_name(recorded.device) or DEFAULT_CARD)
     if not is_same_card or recorded.ranks != machine.ranks:
         return None
@@ -107,7 +107,9 @@ def _as_before(
     choices = settled_keys(recorded)
     settled = replace(config, train=replace(config.train, **{key: choices[key] for key in _MEMORY_KEYS}))
     if config.parallel.strategy == "hsdp" and config.parallel.shard_size == "auto":
-        settled = replace(settled, parallel=replace(config.parallel, shard_size=recorded.shards))
+        settled = replace(settled, parallel=replace(settled.parallel, shard_size=recorded.shards))
+    if config.parallel.reshard == "auto" and recorded.reshard is not None:
+        settled = replace(settled, parallel=replace(settled.parallel, reshard=recorded.reshard))
     setup = choose_setup(settled, machine, total_tokens, workload)
     return setup if peak_bytes(settled, setup) <= USABLE_FRACTION * machine.memory_bytes else None
 

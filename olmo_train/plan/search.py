@@ -10,7 +10,7 @@ from olmo_train.config.model import ModelConfig
 from olmo_train.plan.estimate import RECOMPUTED_SHARES, Recomputing, Setup, memory_estimate
 from olmo_train.plan.speed import StepTimer
 
-WIDER_MUST_SAVE = 0.03  # of a step's time
+MUST_SAVE = 0.03  # of a step's time, for a wider shard group or for whole weights to be chosen
 _LARGEST_MICRO_BATCH_TOKENS = 1 << 16  # on a rank. The products are no faster beyond it.
 _EACH_SIZE_UP_TO = 16  # Above this, each size that is tried is a quarter below the last.
 
@@ -83,5 +83,5 @@ def fastest_setup(
                 best = setup
                 to_beat = seconds
         if best and best.layout is layout:
-            to_beat *= 1 - WIDER_MUST_SAVE
+            to_beat *= 1 - MUST_SAVE
     return best

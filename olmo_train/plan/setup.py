@@ -11,12 +11,12 @@ from olmo_train.config import RunConfig
 from olmo_train.config.loop import TrainConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.job.cards import CARDS, Card, Machine
-from olmo_train.parallel.layout import allowed_layouts, divisors
+from olmo_train.parallel.layout import Layout, allowed_layouts, divisors
 from olmo_train.plan.batches import micro_batches_on
 from olmo_train.plan.estimate import RECOMPUTED_SHARES, Setup, memory_estimate
 from olmo_train.plan.kernels import check_kernels
 from olmo_train.plan.parameters import ParameterCounts, count_parameters, require_masked_attention
-from olmo_train.plan.search import fastest_setup, has_known_mlps, with_micro_batches
+from olmo_train.plan.search import MUST_SAVE, fastest_setup, has_known_mlps, with_micro_batches
 from olmo_train.plan.speed import StepTimer
 from olmo_train.plan.workload import NEXT_TOKEN, Workload
 
@@ -52,6 +52,8 @@ def choose_setup(config: RunConfig, machine: Machine, total_tokens: int, workloa
     setup = _fit_to_memory(config, machine, compiled, count_parameters(config), workload)
     if on_gpu:
         setup = fastest_choice(config, machine, setup, CARDS[machine.card])
+    elif config.parallel.reshard == "auto":
+        setup = _kept_whole_on_cpus(config, machine, setup)
     if problem := float8_problem(config, machine, setup.layout.tensor):
         raise UserError(problem)
     if problem := frozen_stage_problem(config.model, setup):
@@ -239,7 +241,7 @@ def _fit_to_memory(
     for layout in allowed_layouts(config, machine.ranks, machine.node_size):
         if problem := workload.layout_problem(layout):
             raise UserError(problem)
-        reshard = config.parallel.reshard and layout.pipeline == 1  # Or it would gather all for each micro-batch.
+        reshard = _may_reshard(config, layout)
         for recompute in [False, True] if asked == "auto" else [asked]:
             setup = Setup(machine.device_type, bf16, compiled, False, reshard, layout, counts)
             setup = replace(setup, same_bits=config.train.same_bits, workload=workload).with_recomputing(recompute)
@@ -253,11 +255,34 @@ def _fit_to_memory(
     return setup
 
 
+def _may_reshard(config: RunConfig, layout: Layout) -> bool:
+    """A pipeline never does, or it would gather all of its weights for each micro-batch."""
+    return config.parallel.reshard is not False and layout.pipeline == 1
+
+
+def _kept_whole_on_cpus(config: RunConfig, machine: Machine, setup: Setup) -> Setup:
+    """Return `setup` without resharding, if several micro-batches would each send the weights, and those fit whole.
+
+    CPU ranks spend their own cores on traffic, so none of it is hidden.
+    """
+    whole = replace(setup, reshard=False)
+    saves_traffic = setup.shards > 1 and setup.micro_batch_count > 1
+    fits = peak_bytes(config, whole) <= USABLE_FRACTION * machine.memory_bytes
+    return whole if saves_traffic and fits else setup
+
+
 def fastest_choice(config: RunConfig, machine: Machine, setup: Setup, card: Card) -> Setup:
-    """Return `setup` with the shard size, micro-batch and recomputing that are fastest on this card, if any fit."""
+    """Return `setup` with the sharding, micro-batch and recomputing that are fastest on this card, if any fit."""
     timer = StepTimer(config, card, machine.node_size)
     shard_sizes = [layout.shards for layout in allowed_layouts(config, machine.ranks, machine.node_size)]
-    return fastest_setup(timer, setup, shard_sizes, USABLE_FRACTION * machine.memory_bytes) or setup
+    usable = USABLE_FRACTION * machine.memory_bytes
+
+    setup = replace(setup, reshard=_may_reshard(config, setup.layout))
+    best = fastest_setup(timer, setup, shard_sizes, usable) or setup
+    if config.parallel.reshard == "auto" and best.reshard:
+        to_beat = (1 - MUST_SAVE) * timer.step_seconds(best)
+        return fastest_setup(timer, replace(best, reshard=False), shard_sizes, usable, to_beat) or best
+    return best
 
 
 def memory_problem(config: RunConfig, machine: Machine, setup: Setup) -> str | None:

@@ -313,6 +313,8 @@ class Preflight:
         overrides.append(f"train.activation_checkpointing={str(best.recomputing).lower()}")
         if best.shards != chosen.shards:
             overrides.append(f"parallel.shard_size={best.shards}")
+        if best.reshard != chosen.reshard:
+            overrides.append(f"parallel.reshard={str(best.reshard).lower()}")
         self.facts["faster"] = {"overrides": overrides, "time_saved": saved}
 
     def _note_changed_bits(self, chosen: estimate.Setup) -> None:
@@ -341,6 +343,7 @@ class Preflight:
         self.facts |= {
             "layout": str(chosen.layout),
             "shard_size": chosen.shards,
+            "reshard": chosen.reshard,
             "activation_checkpointing": chosen.recomputing,
             "micro_batch_size": chosen.micro_batch_size,
             "memory_bytes": sum(parts.values()),

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import nn
 
-from olmo_train import RunConfig
+from olmo_train import RunConfig, Transformer
 from olmo_train.job.hardware import Mark
 from olmo_train.model.kernels.cpu import linear
 
@@ -15,15 +16,20 @@ _MOST_ROWS = 2048  # of the head's product, whose rate does not rise past that a
 
 
 def _products(config: RunConfig) -> Counter[tuple[int, int, int]]:
-    """Return how many forward products there are of each (rows, in, out)."""
-    model, tokens = config.model, config.train.global_batch_size * config.data.seq_len
-    rows, width, count = tokens, model.ff_width, model.n_layers
+    """Return how many forward products there are of each (rows, in, out). DeltaNet's rule is left out."""
+    model = config.model
+    tokens = config.train.global_batch_size * config.data.seq_len
+    with torch.device("meta"):
+        blocks = Transformer(model).blocks
+
+    linear_layers = [module for module in blocks.modules() if isinstance(module, nn.Linear)]
+    products = Counter((tokens, layer.in_features, layer.out_features) for layer in linear_layers)
     if moe := model.moe:
-        rows, width, count = tokens * moe.top_k // moe.n_experts, model.expert_width, count * moe.n_experts
-    products = Counter({(tokens, model.d_model, model.d_model): 4 * model.n_layers})
-    products.update({(rows, model.d_model, width): 2 * count})
-    products.update({(rows, width, model.d_model): count})
-    products.update({(min(tokens, _MOST_ROWS), model.d_model, model.n_logits): -(-tokens // _MOST_ROWS)})
+        rows = tokens * moe.top_k // moe.n_experts
+        n_experts = len(model.sparse_layers) * moe.n_experts
+        products[rows, model.d_model, model.expert_width] += 2 * n_experts
+        products[rows, model.expert_width, model.d_model] += n_experts
+    products[min(tokens, _MOST_ROWS), model.d_model, model.n_logits] += -(-tokens // _MOST_ROWS)
     return products
 
 
@@ -58,4 +64,5 @@ def product_seconds(config: RunConfig, keys_seen: float, device: torch.device) -
     heads, scores = random(model.n_heads, size, model.head_size), random(model.n_heads, size, size)
     of_tile = 2 * _best_seconds(heads, heads.mT) + 4 * _best_seconds(scores, heads)
     pairs = config.train.global_batch_size * config.data.seq_len * keys_seen
-    return seconds + of_tile * model.n_layers * pairs / size**2
+    n_attentions = sum(bool(model.layer_parts(layer)["attention"].head_shape(model)) for layer in model.all_layers)
+    return seconds + of_tile * n_attentions * pairs / size**2

@@ -26,6 +26,8 @@ RANKS, MICRO_BATCHES = 2, 2
 ROUND_STEPS = 5  # One of them is logged.
 SAME_BITS = f"{step.OURS}, same bits"
 PEERS = ["olmo-core, eager", "olmo-core, compiled"]
+# We keep the weights whole through a step, and DDP is its way to do so. In bf16 it would round the optimizer's too.
+PEERS_IN_FP32 = [f"{peer}, ddp" for peer in PEERS]
 
 
 class Rounds:
@@ -57,7 +59,7 @@ def _fit_ours(tree: dict[str, Any], rounds: Rounds) -> None:
     Trainer(RunConfig.from_dict(tree | {"callbacks": [{"name": "rounds"}]})).fit()
 
 
-def _fit_olmo_core(config: RunConfig, compiled: bool, rounds: Rounds) -> None:
+def _fit_olmo_core(config: RunConfig, name: str, rounds: Rounds) -> None:
     from olmo_core import data, optim, train
     from olmo_core.config import DType
     from olmo_core.distributed.parallel import DataParallelType
@@ -72,9 +74,10 @@ def _fit_olmo_core(config: RunConfig, compiled: bool, rounds: Rounds) -> None:
     ours, adamw, seq_len, folder = config.model, config.optim, config.data.seq_len, config.save_folder
     model = peers.olmo_core_model(config)
     assert model.num_params == ours.n_parameters
-    if compiled:
+    if "compiled" in name:
         model.apply_compile()  # Its own `compile_model` does this only on a GPU.
     dtype = DType.bfloat16 if config.train.precision == "bf16" else DType.float32
+    strategy = DataParallelType.ddp if name in PEERS_IN_FP32 else DataParallelType.fsdp
     module = train_module.TransformerTrainModuleConfig(
         rank_microbatch_size=config.train.micro_batch_size * seq_len,
         max_sequence_length=seq_len,
@@ -82,7 +85,7 @@ def _fit_olmo_core(config: RunConfig, compiled: bool, rounds: Rounds) -> None:
             lr=adamw.lr, betas=tuple(adamw.betas), eps=adamw.eps, weight_decay=adamw.weight_decay, fused=True
         ),
         max_grad_norm=adamw.max_grad_norm,
-        dp_config=train_module.TransformerDataParallelConfig(name=DataParallelType.fsdp, param_dtype=dtype),
+        dp_config=train_module.TransformerDataParallelConfig(name=strategy, param_dtype=dtype),
     ).build(model)
     dataset = data.NumpyFSLDatasetConfig(
         paths=[str(Path(config.data.paths[0]).with_suffix(".raw"))],
@@ -106,7 +109,7 @@ def _fit(name: str, tree: dict[str, Any]) -> None:
         tree["train"]["same_bits"] = name == SAME_BITS
         _fit_ours(tree, Rounds())
     else:
-        _fit_olmo_core(RunConfig.from_dict(tree), "compiled" in name, Rounds())
+        _fit_olmo_core(RunConfig.from_dict(tree), name, Rounds())
 
 
 @contextmanager
@@ -137,8 +140,8 @@ def _finish_round(job: subprocess.Popen[bytes]) -> tuple[float, int]:
     return max(seconds), max(peaks)
 
 
-def _time_rounds(tree: dict[str, Any], rounds: int) -> dict[str, list[tuple[float, int]]]:
-    results: dict[str, list[tuple[float, int]]] = {name: [] for name in [step.OURS, SAME_BITS, *PEERS]}
+def _time_rounds(names: list[str], tree: dict[str, Any], rounds: int) -> dict[str, list[tuple[float, int]]]:
+    results: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
     with ExitStack() as stack:
         jobs = {name: stack.enter_context(_launch(name, tree)) for name in results}
         for number in range(rounds):
@@ -161,7 +164,8 @@ def compare(precision: str, rounds: int) -> measure.Row:
         tree["train"]["micro_batch_size"] = SHAPE.batch // (RANKS * MICRO_BATCHES)
         tokens = Path(tree["data"]["paths"][0])
         np.load(tokens).tofile(tokens.with_suffix(".raw"))  # OLMo-core would read a header as tokens.
-        results = _time_rounds(tree, rounds)
+        forms = PEERS + PEERS_IN_FP32 if precision == "fp32" else PEERS
+        results = _time_rounds([step.OURS, SAME_BITS, *forms], tree, rounds)
         least_seconds = measure.in_new_process(step.product_seconds, tree)
         flops = RunConfig.from_dict(tree).model.flops_per_token(SHAPE.seq_len)
     step_tokens, rates, rows = SHAPE.batch * SHAPE.seq_len, {}, {}
@@ -170,7 +174,7 @@ def compare(precision: str, rounds: int) -> measure.Row:
         rows[name] = row = {"name": name} | measure.spread("tokens_per_second", rates[name])
         row |= {"tflops": row["tokens_per_second"] * flops / 1e12, "mfu": None}
         row |= {"peak_memory_gb": max(size for _, size in timed) / 1e9}
-    fastest = max(PEERS, key=lambda peer: rows[peer]["tokens_per_second"])
+    fastest = max(forms, key=lambda peer: rows[peer]["tokens_per_second"])
     return {
         "shape": "ranks",
         "precision": precision,

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,12 +10,12 @@ import torch
 
 from olmo_train import Trainer, UserError
 from olmo_train.job import hardware
-from olmo_train.job.cards import peak_flops
+from olmo_train.job.cards import Machine, peak_flops
 from olmo_train.metrics import monitor
 from olmo_train.metrics.ledger import lagging_rank
 from olmo_train.model.kernels import attention
 from olmo_train.plan import estimate, setup
-from tests.support.lab import assert_close
+from tests.support.lab import assert_close, assert_identical
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,31 @@ def test_the_auto_micro_batch_is_the_largest_that_fits_and_changes_no_result(lab
     monkeypatch.setattr(hardware, "memory_bytes", lambda *_: needed / setup.USABLE_FRACTION)
     assert Trainer(config).setup.micro_batch_size == 4
     assert_close(lab.train("tight"), roomy, tolerance=1e-5)
+
+
+def test_cpu_ranks_keep_the_weights_whole_where_that_saves_traffic_and_fits(lab):
+    def chosen(*overrides, ranks=2, memory_bytes=1e9):
+        config = lab.config("parallel.reshard=auto", "train.activation_checkpointing=false", *overrides)
+        return setup.choose_setup(config, Machine(ranks, ranks, "cpu", memory_bytes, False, False, False), 0)
+
+    several = "train.micro_batch_size=2"
+    whole = chosen(several)
+    assert not whole.reshard
+    assert chosen(several, memory_bytes=setup.peak_bytes(lab.config(), whole)).reshard
+    assert chosen(several, "parallel.reshard=true").reshard
+    assert chosen(several, ranks=1).reshard
+    assert chosen().reshard
+
+    by_auto = lab.train("auto", several, "parallel.reshard=auto", ranks=2)
+    assert_identical(by_auto, lab.train("whole", several, "parallel.reshard=false", ranks=2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only on Linux")
+@pytest.mark.parametrize(("asked", "spins"), [("", 10000), ("OMP_WAIT_POLICY=passive", 0), ("GOMP_SPINCOUNT=7", 7)])
+def test_a_waiting_thread_soon_gives_up_its_core_unless_the_user_says_otherwise(asked, spins):
+    command = ["env", "-u", "GOMP_SPINCOUNT", "OMP_DISPLAY_ENV=verbose", *asked.split(), sys.executable, "-c"]
+    shown = subprocess.run([*command, "import olmo_train, torch"], capture_output=True, text=True, check=True).stderr
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
 
 
 @contextmanager

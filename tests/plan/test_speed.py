@@ -13,7 +13,7 @@ from olmo_train.job.cards import CARDS
 from olmo_train.parallel.layout import allowed_layouts
 from olmo_train.plan.estimate import RECOMPUTED_SHARES
 from olmo_train.plan.recorded import choose_recorded_setup, recorded_conditions
-from olmo_train.plan.search import WIDER_MUST_SAVE, with_micro_batches
+from olmo_train.plan.search import MUST_SAVE, with_micro_batches
 from olmo_train.plan.setup import USABLE_FRACTION, choose_setup, peak_bytes
 from olmo_train.plan.speed import StepTimer
 from olmo_train.plan.workload import Workload
@@ -33,7 +33,8 @@ def config_of(name, *overrides):
 
 
 def seconds(*overrides, name="olmo2-7b", card="h100", workload=Workload()):  # noqa: B008
-    config = config_of(name, "train={micro_batch_size: 1, activation_checkpointing: false}", *overrides)
+    no_auto = ("train={micro_batch_size: 1, activation_checkpointing: false}", "parallel.reshard=true")
+    config = config_of(name, *no_auto, *overrides)
     setup = choose_setup(config, Cluster(card, 64).machine, 0, workload)
     return StepTimer(config, CARDS[card], 8).step_seconds(setup)
 
@@ -107,15 +108,15 @@ def test_auto_is_as_fast_as_any_choice_that_fits(seed):
     timer = StepTimer(config, CARDS[card], 8)
     usable = USABLE_FRACTION * machine.memory_bytes
     choices = itertools.product(
-        allowed_layouts(config, machine.ranks, 8), range(1, 9), [*RECOMPUTED_SHARES, "selective"]
+        allowed_layouts(config, machine.ranks, 8), range(1, 9), [*RECOMPUTED_SHARES, "selective"], [True, False]
     )
     setups = [
-        with_micro_batches(config, replace(chosen, layout=layout), size).with_recomputing(recomputing)
-        for layout, size, recomputing in choices
+        with_micro_batches(config, replace(chosen, layout=layout, reshard=reshard), size).with_recomputing(recomputing)
+        for layout, size, recomputing, reshard in choices
     ]
     fastest = min(timer.step_seconds(setup) for setup in setups if peak_bytes(config, setup) <= usable)
     assert peak_bytes(config, chosen) <= usable
-    assert timer.step_seconds(chosen) * (1 - WIDER_MUST_SAVE) <= fastest
+    assert timer.step_seconds(chosen) * (1 - MUST_SAVE) ** 2 <= fastest  # once for the shards, and once for `reshard`
 
 
 @pytest.mark.parametrize(("name", "card"), [("olmo2-7b", "a100-40gb"), ("olmo2-13b", "mi250x")])
@@ -126,7 +127,16 @@ def test_auto_shards_wider_where_that_beats_recomputing(cli, name, card):
     assert (
         auto["shard_size"] > 8 and auto["activation_checkpointing"] is False and in_a_node["activation_checkpointing"]
     )
-    assert auto["step_seconds"] < (1 - WIDER_MUST_SAVE) * in_a_node["step_seconds"]
+    assert auto["step_seconds"] < (1 - MUST_SAVE) * in_a_node["step_seconds"]
+
+
+def test_auto_keeps_the_weights_whole_where_the_network_would_hold_a_step_up(cli):
+    check = ("check", "olmo2-1b", "--offline", "--card=a100-80gb", "--devices=64", "train.micro_batch_size=1")
+    check += ("data.seq_len=1024",)
+    auto = facts_of(cli, *check)
+    assert not auto["reshard"] and "keeping the weights whole" in cli(*check).out
+    assert auto["step_seconds"] < (1 - MUST_SAVE) * facts_of(cli, *check, "parallel.reshard=true")["step_seconds"]
+    assert facts_of(cli, *check, "data.seq_len=4096", "train.micro_batch_size=auto")["reshard"]
 
 
 def test_auto_keeps_attention_where_a_long_context_makes_that_costly(cli):
@@ -135,18 +145,18 @@ def test_auto_keeps_attention_where_a_long_context_makes_that_costly(cli):
 
 
 def test_a_resume_on_the_same_gpus_chooses_as_before_until_something_changes(lab):
-    # A run that an earlier `auto` gave small micro-batches, recomputing and the widest shards.
-    lab.train("run", *HSDP, "train.stop_at=1")
+    # A run that an earlier `auto` gave small micro-batches, recomputing, the widest shards and whole weights.
+    lab.train("run", *HSDP, "parallel.reshard=auto", "train.stop_at=1")
     file = lab.folder / "run" / SEGMENTS_FILE
     segment = json.loads(file.read_text())
     gpus = {"device": "NVIDIA H100 80GB HBM3", "threads": None, "ranks": 16}
-    segment["conditions"][-1] |= gpus | {"shards": 16, "micro_batch_size": 1, "recompute": 0.5}
+    segment["conditions"][-1] |= gpus | {"shards": 16, "micro_batch_size": 1, "recompute": 0.5, "reshard": False}
     file.write_text(json.dumps(segment) + "\n")
 
     def is_as_before(card, devices, *overrides):
-        config = lab.config(*HSDP, *overrides)
+        config = lab.config(*HSDP, "parallel.reshard=auto", *overrides)
         setup = choose_recorded_setup(config, Cluster(card, devices).machine, 0, recorded_conditions(config))
-        return (setup.shards, setup.recompute) == (16, 0.5)
+        return (setup.shards, setup.recompute, setup.reshard) == (16, 0.5, False)
 
     assert is_as_before("h100", 16)
     assert is_as_before("h100", 16, "train.stop_at=5")

@@ -18,12 +18,14 @@ LOSS, NORM, RATE = "train/CrossEntropyLoss", "optim/total_grad_norm", "optim/lea
 # initial weight by one fp32 step moves a later gradient norm by up to a tenth of this.
 ROUNDING = 5e-5
 # 257 rows make the shards uneven. 70 samples put the end of an epoch inside step 6.
+# These weights always fit whole, so `reshard: auto` would leave untested what a large model needs.
 # With the default init, rounding would grow a thousandfold in 20 steps, in a plain loop too.
 CONFIG = """
 model: {d_model: 32, n_layers: 2, n_heads: 4, n_kv_heads: 2, d_ff: 44, vocab_size: 257, init: {std: 0.1}}
 data: {paths: ["FOLDER/tokens/*.npy"], dtype: uint16, seq_len: 32}
 train: {duration: 12, global_batch_size: 12, precision: fp32}
 optim: {lr: 1e-2, schedule: {warmup: 2}}
+parallel: {reshard: true}
 checkpoint: {every: 4}
 log: {every: 1}
 """

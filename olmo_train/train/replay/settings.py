@@ -77,7 +77,11 @@ def _sharding(leg: Leg, world: World) -> dict[str, Any]:
     ranks = start.shards * start.replicas * conditions.tensor * conditions.pipeline
     if world.size != ranks:
         return {"strategy": "fsdp", "shard_size": None}
-    return {"strategy": "hsdp", "shard_size": start.shards}
+
+    as_recorded: dict[str, Any] = {"strategy": "hsdp", "shard_size": start.shards}
+    if conditions.reshard is not None:  # With less memory or more, `auto` would choose anew.
+        as_recorded["reshard"] = conditions.reshard
+    return as_recorded
 
 
 def _require_secrets(tree: dict[str, Any]) -> None:
