@@ -12,7 +12,7 @@ from tests.support.chats import short_chats, write_chat_tokenizer, write_records
 from tests.support.lab import write_tokens
 from tests.support.ranks import LOADED_TORCHRUN, ROOT, torchrun
 
-BASELINE = os.environ.get("BASELINE_REVISION", "8e7a5e0")
+BASELINE = os.environ.get("BASELINE_REVISION", "7219f1f")
 
 
 def run_with(code, *arguments):

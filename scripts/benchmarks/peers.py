@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from olmo_train import RunConfig
+from olmo_train.data.stream import open_stream
 from olmo_train.interop.hf.config import to_hf
 from olmo_train.job import hardware
 from olmo_train.model.kernels import cpu
 
 EOS = 0
+_N_BATCHES = 64  # After these, a peer begins again.
 Step = Callable[[], object]
 Loss = Callable[[Tensor], Tensor]  # the mean over the targets of (batch, seq) tokens
 
@@ -45,9 +47,12 @@ def share_our_settings() -> None:
 
 
 def batches(config: RunConfig) -> Tensor:
-    """Return the token file as (steps, batch, seq)."""
-    tokens = torch.from_numpy(np.load(config.data.paths[0]).astype(np.int64))
-    return tokens.view(-1, config.train.global_batch_size, config.data.seq_len)
+    """Return our trainer's first batches, (steps, batch, seq). With documents, some take longer than others."""
+    stream = open_stream(config)
+    batch_size = config.train.global_batch_size
+    samples = stream.samples(range(_N_BATCHES * batch_size))
+    rows = np.array([sample.read(stream.read_options).tokens for sample in samples], np.int64)
+    return torch.from_numpy(rows).unflatten(0, (_N_BATCHES, batch_size))
 
 
 def positions(tokens: Tensor) -> Tensor:
