@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from olmo_train import RunConfig
-from olmo_train.data.stream import open_stream
+from olmo_train.data.inputs import open_stream
 from olmo_train.interop.hf.config import to_hf
 from olmo_train.job import hardware
 from olmo_train.model.kernels import cpu
