@@ -71,7 +71,9 @@ def test_a_plugin_that_gives_a_files_samples_trains_as_that_file_does(lab):
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS[:3])
 def test_every_layout_trains_on_the_same_samples(lab, ranks, layout):
     files, plugin = as_files_and_as_a_plugin(lab)
-    assert_close(lab.train("split", *plugin, *layout, ranks=ranks), lab.train("files", *files))
+    steady = "optim.eps=1e-4"  # Or Adam turns the rounding of a gradient near zero into a whole update.
+    split = lab.train("split", *plugin, steady, *layout, ranks=ranks)
+    assert_close(split, lab.train("files", *files, steady), tolerance=1e-6)
 
 
 def test_no_sample_repeats_over_a_changed_mix_and_a_new_stage(lab, cli):

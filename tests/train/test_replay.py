@@ -171,6 +171,14 @@ def test_a_plain_run_on_other_ranks_is_told_why_it_differs(lab, cli):
     assert "without train.same_bits" in result.out
 
 
+def test_it_reshards_as_the_run_did_where_auto_would_now_choose_otherwise(lab):
+    run = lab.train("run", "train={stop_at: 3, micro_batch_size: 2}", ranks=2)
+    segments = run.folder / "segments.jsonl"
+    assert b"reshard: true" in segments.read()
+    segments.write(segments.read().replace(b"reshard: true", b"reshard: auto"))  # as if its memory had been short
+    assert all(verdict.differing_step is None for verdict in on_ranks(2, replay, str(run), 3, 0, None))
+
+
 def test_it_uses_the_recorded_threads_and_says_what_else_differs(lab, cli, monkeypatch):
     plugin = lab.folder / "threads.py"
     plugin.write_text(
