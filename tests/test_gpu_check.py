@@ -82,8 +82,11 @@ def spoil_experts_in_bf16(patch):
 
 
 def lose_a_tenth_in_bf16(patch):
-    solve = delta_rule._solve
-    patch.setattr(delta_rule, "_solve", lambda lower, right: solve(lower, right) * (1 - 0.1 * (right.stride(0) == 0)))
+    def spoilt(*inputs):
+        out, state = delta_rule.gated_delta_rule(*inputs)
+        return out * (0.9 if inputs[-1] == torch.bfloat16 else 1), state
+
+    patch.setattr("olmo_train.train.start.kernel_trials.gated_delta_rule", spoilt)
 
 
 def have_a_far_higher_peak(patch):

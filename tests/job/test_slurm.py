@@ -133,7 +133,8 @@ def test_a_job_goes_on_with_its_spare_and_then_with_fewer_nodes(slurm, lab):
     options = ("train.duration=1e5", "checkpoint.recovery_seconds=1")
     fault = faults.overrides("device", step=5, host="node0")
     job = Job(slurm, lab, "nvidia", "shrinking", *options, *fault, nodes=3, OLMO_TRAIN_SPARE_NODES="1")
-    wait_for(lambda: "step 10/" in job.log(), job.log)
+    # Only the job with the spare gets to step 10. Without a checkpoint, the next one would have nothing to resume.
+    wait_for(lambda: "for recovery" in job.log().partition("step 10/")[2], job.log)
     assert ranks_of_each_start(job)[-1] == 2
 
     slurm.cluster.hosts[2].kill()
