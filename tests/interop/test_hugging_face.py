@@ -123,6 +123,7 @@ def test_a_foreign_model_that_we_cannot_express_is_refused(setting):
         from_hf({"model_type": "llama"} | sizes | setting, "origin")
 
 
+@pytest.mark.ci_only
 def test_smollm2_imports_generates_trains_on_and_exports_back(cli, tmp_path, monkeypatch):
     try:
         original = safetensors.torch.load_file(hub_file(SMOL, "model.safetensors"))

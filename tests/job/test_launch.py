@@ -30,6 +30,7 @@ def undisturbed(tmp_path_factory):
     return Lab(tmp_path_factory.mktemp("undisturbed")).train("run", ranks=2)
 
 
+@pytest.mark.ci_only
 def test_two_agents_consume_exactly_the_global_batch(lab, undisturbed):
     command = torchrun(1, "--nnodes=2", "-m", "olmo_train", "train", *lab.arguments("run"))
     codes, output = finish(*([*command[:3], f"--node-rank={node}", *command[3:]] for node in range(2)))
@@ -86,12 +87,14 @@ def test_a_run_under_nohup_goes_on_ignoring_a_hangup():
     signal.signal(signal.SIGHUP, previous)
 
 
+@pytest.mark.ci_only
 def test_one_ranks_exception_ends_the_job_and_is_shown(lab):
     codes, output = finish(torchrun(2, *PATIENT, FAULTY, "raise", *lab.arguments("run")))
     assert codes == [1] and output.count("ZeroDivisionError: the fault on rank 1") == 1, output
     assert f"error: rank 1 on {socket.gethostname()} failed at step" in output and "rank 0 on" not in output
 
 
+@pytest.mark.ci_only
 def test_torchrun_restarts_a_killed_rank_and_the_run_goes_on(lab, undisturbed):
     codes, output = finish(torchrun(2, "--max-restarts=1", FAULTY, "SIGKILL", *lab.arguments("run")))
     assert codes == [0] and "Resuming from" in output, output

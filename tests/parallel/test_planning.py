@@ -70,6 +70,7 @@ def test_every_plan_passes_check_with_the_memory_that_it_states(cli, name, card,
         assert facts["memory_bytes"] == plan["memory_bytes"] < CARDS[card].memory_bytes
 
 
+@pytest.mark.ci_only
 def test_the_plan_says_that_it_is_an_estimate_and_when_nothing_fits(cli):
     check = ("check", "llama-3.1-70b", "--card=a100-40gb", "--offline", "--plan")
     assert "estimate" in cli(*check, "--devices=256").out

@@ -77,6 +77,7 @@ def test_compiled_masking_with_dropout_and_recomputation_resumes_exactly(lab):
     assert_identical(lab.train("parts", *options), whole)
 
 
+@pytest.mark.ci_only
 def test_masked_samples_weigh_the_same_at_any_layout(lab):
     np.full(40 * 32, 7, np.uint16).tofile(lab.folder / "tokens/degenerate.npy")
     options = (*TWENTY, "data.repetition_filter={max_count: 8}")
