@@ -1,10 +1,13 @@
 """Reads where this process's threads are, from another thread."""
 
+import gc
 import os
 import sys
 import sysconfig
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,7 @@ _WAITING_IN = (
     f"{_PACKAGE}train/peers.py",
 )
 _SAVING_THREAD = "save"
+_PAUSING_THE_COLLECTOR = threading.Lock()
 
 
 class Frame(NamedTuple):
@@ -42,12 +46,26 @@ class CodeLocation(NamedTuple):
     is_foreign: bool  # in a plug-in or a library, and not in our code
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Python 3.11 may collect while it lists the threads' frames, and deadlocks if the garbage has a thread-local.
+
+    A retried request leaves such garbage. See https://github.com/python/cpython/issues/106883.
+    """
+    with _PAUSING_THE_COLLECTOR, ExitStack() as afterwards:
+        if gc.isenabled():
+            gc.disable()
+            afterwards.callback(gc.enable)
+        yield
+
+
 def all_stacks() -> dict[int, Stack]:
     """Return each thread's stack, by the thread's id."""
     stacks = {}
-    for ident, top in sys._current_frames().items():
-        frames = traceback.walk_stack(top)
-        stacks[ident] = tuple(Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames)
+    with _no_garbage_collection():
+        for ident, top in sys._current_frames().items():
+            frames = traceback.walk_stack(top)
+            stacks[ident] = tuple(Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames)
     return stacks
 
 
