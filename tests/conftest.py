@@ -70,6 +70,12 @@ def memory_given_back():
     stop_all(keep=() if is_tight else (2, 4))
 
 
+@pytest.fixture(autouse=True)
+def own_wandb_service():
+    """Jobs would share the service that an earlier test's W&B started, in which a killed job's run stays open."""
+    os.environ.pop("WANDB_SERVICE", None)
+
+
 @pytest.fixture
 def lab(tmp_path):
     from tests.support.lab import Lab

@@ -89,7 +89,7 @@ def last_step_on_disk(folder: Path, run_id: str) -> int:
     from google.protobuf.message import DecodeError
     from wandb.proto.wandb_internal_pb2 import Record
 
-    logs = folder.glob(f"*run-*-{run_id}/run-{run_id}.wandb")
+    logs = folder.glob(f"*run-*/run-{run_id}.wandb")
     for log in sorted(logs, key=lambda log: log.stat().st_mtime_ns, reverse=True):
         for data in reversed(list(_last_records(log))):
             with suppress(DecodeError):

@@ -56,7 +56,8 @@ def test_an_offline_restart_logs_only_the_steps_that_the_files_lack(lab, monkeyp
     [log] = lab.folder.glob("run/wandb/offline-run-*/*.wandb")
     assert log.stat().st_size > 4 * 32768
     os.truncate(log, log.stat().st_size * 3 // 4)  # As a kill does.
-    log.parent.rename(log.parent.with_name(log.parent.name.replace("-run-", "-run-0")))  # Or this second's is reused.
+    # The folder of an earlier second, with the suffix that W&B adds to the second start within one.
+    log.parent.rename(log.parent.with_name(log.parent.name.replace("-run-", "-run-0") + "-1"))
     lab.train("run", *options)
     assert [row["step"] for row in wandb_rows(lab.folder / "run")] == list(range(1, 71))
 
