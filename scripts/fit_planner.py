@@ -24,6 +24,7 @@ from olmo_train.parallel.layout import allowed_layouts
 from olmo_train.plan.estimate import Setup
 from olmo_train.plan.parameters import count_parameters
 from olmo_train.plan.search import with_micro_batches
+from olmo_train.plan.setup import may_reshard
 from olmo_train.plan.speed import StepTimer
 
 BAR = 0.25
@@ -105,7 +106,7 @@ def _setup(config: RunConfig, devices: int) -> Setup:
     """Return the row's own set-up, whether or not this trainer could fit it in memory."""
     train = config.train
     [layout] = allowed_layouts(config, devices, NODE_SIZE)
-    reshard = config.parallel.reshard is not False and layout.pipeline == 1
+    reshard = may_reshard(config, layout)
     setup = Setup("cuda", True, train.compile is not False, False, reshard, layout, count_parameters(config))
     return with_micro_batches(config, setup, train.micro_batch_size).with_recomputing(train.activation_checkpointing)
 

@@ -241,7 +241,7 @@ def _fit_to_memory(
     for layout in allowed_layouts(config, machine.ranks, machine.node_size):
         if problem := workload.layout_problem(layout):
             raise UserError(problem)
-        reshard = _may_reshard(config, layout)
+        reshard = may_reshard(config, layout)
         for recompute in [False, True] if asked == "auto" else [asked]:
             setup = Setup(machine.device_type, bf16, compiled, False, reshard, layout, counts)
             setup = replace(setup, same_bits=config.train.same_bits, workload=workload).with_recomputing(recompute)
@@ -255,7 +255,7 @@ def _fit_to_memory(
     return setup
 
 
-def _may_reshard(config: RunConfig, layout: Layout) -> bool:
+def may_reshard(config: RunConfig, layout: Layout) -> bool:
     """A pipeline never does, or it would gather all of its weights for each micro-batch."""
     return config.parallel.reshard is not False and layout.pipeline == 1
 
@@ -277,7 +277,7 @@ def fastest_choice(config: RunConfig, machine: Machine, setup: Setup, card: Card
     shard_sizes = [layout.shards for layout in allowed_layouts(config, machine.ranks, machine.node_size)]
     usable = USABLE_FRACTION * machine.memory_bytes
 
-    setup = replace(setup, reshard=_may_reshard(config, setup.layout))
+    setup = replace(setup, reshard=may_reshard(config, setup.layout))
     best = fastest_setup(timer, setup, shard_sizes, usable) or setup
     if config.parallel.reshard == "auto" and best.reshard:
         to_beat = (1 - MUST_SAVE) * timer.step_seconds(best)

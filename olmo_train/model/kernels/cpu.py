@@ -19,6 +19,11 @@ def uses_onednn(x: Tensor, weight: Tensor) -> bool:
     return _PREFER_ONEDNN and is_cpu_fp32 and not torch.compiler.is_exporting()
 
 
+def torch_uses_onednn(x: Tensor) -> bool:
+    """Return whether torch's own products of `x` go to oneDNN, which takes milliseconds to prepare each new shape."""
+    return x.is_cpu and x.dtype == torch.bfloat16
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, without a bias."""
     if not uses_onednn(x, weight):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from olmo_train.base.torch_private import softmax_gradient
+from olmo_train.model.kernels.cpu import torch_uses_onednn
 
 _BAND = 128  # queries
 _SCORES_AT_ONCE = 1 << 19  # in fp32
@@ -26,13 +27,9 @@ class _Band(NamedTuple):
     bias: Tensor  # -inf where a query may not see a key, for the last of those keys
 
 
-def _by_onednn(x: Tensor) -> bool:
-    return x.dtype == torch.bfloat16
-
-
 def _operand(x: Tensor) -> Tensor:
     """Copied here, an operand is copied once, and not while it is transposed."""
-    can_stay = len(x) == 1 and not _by_onednn(x)
+    can_stay = len(x) == 1 and not torch_uses_onednn(x)
     return x if can_stay else x.contiguous()
 
 
@@ -44,7 +41,7 @@ def _causal_bands(q: Tensor) -> Iterator[_Band]:
     batch, heads, seq, _ = q.shape
     size = min(seq, _BAND)
     at_once = _SCORES_AT_ONCE
-    if _by_onednn(q):
+    if torch_uses_onednn(q):
         size = max(size, seq // 8)
         at_once *= 4
     n_samples = max(1, at_once // (heads * seq * size))
@@ -78,9 +75,9 @@ def _masked_bands(q: Tensor, spans: list[int], documents: Tensor | None, window:
         first_keys = np.maximum(document_starts[numbers], positions + 1 - (window or len(ids)))
 
         row = 0  # of q, which holds only the spans' positions
-        for start, stop in _cuts(spans, first_keys, at_documents=not _by_onednn(q)):
+        for start, stop in _cuts(spans, first_keys, at_documents=not torch_uses_onednn(q)):
             first = int(first_keys[start:stop].min())
-            if _by_onednn(q):
+            if torch_uses_onednn(q):
                 first -= first % _KEYS_MULTIPLE
 
             hides_only_the_future = (first_keys[start:stop] == first).all() and (ids[first:stop] == ids[first]).all()
