@@ -17,7 +17,7 @@ def packages_own_result(label, model, tokenizer_file):
     return metric.compute()[f"{task.metric_type}_v1"].item()
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.ci_only)])
 def test_tasks_run_under_olmos_names_and_give_the_packages_own_scores(lab, ranks):
     names = {"copa": "eval/downstream/copa_acc", "arc_easy_ppl": "eval/downstream_ce_loss/arc_easy_ppl_ce_loss"}
     options = (f"eval.downstream={list(names)}", "data.tokenizer=bytes", "model.max_seq_len=512")

@@ -54,7 +54,14 @@ def test_a_mistake_is_printed_once_and_every_rank_exits_2(lab):
     assert codes == [2, 2] and output == "error: train.global_batch_size must be above 0, not 0\n"
 
 
-@pytest.mark.parametrize("fault", ["SIGHUP", "SIGUSR1 to the launcher", "SIGINT to the launcher"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "SIGUSR1 to the launcher",
+        pytest.param("SIGINT to the launcher", marks=pytest.mark.ci_only),
+        pytest.param("SIGHUP", marks=pytest.mark.ci_only),
+    ],
+)
 def test_a_signal_saves_and_the_resume_is_exact(lab, undisturbed, fault):
     codes, output = finish(torchrun(2, *PATIENT, FAULTY, fault, *lab.arguments("run")))
     stopped_at = lab.run("run").steps[-1]
