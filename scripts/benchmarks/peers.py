@@ -16,6 +16,8 @@ from olmo_train.job import hardware
 from olmo_train.model.kernels import cpu
 
 EOS = 0
+_PADDING = -100  # as a label, which both peers ignore
+_PADDED_MULTIPLE = 64
 _N_BATCHES = 64  # After these, a peer begins again.
 Step = Callable[[], object]
 Loss = Callable[[Tensor], Tensor]  # the mean over the targets of (batch, seq) tokens
@@ -61,13 +63,13 @@ def positions(tokens: Tensor) -> Tensor:
     return places - torch.where(tokens.roll(1, dims=1) == EOS, places, 0).cummax(dim=1).values
 
 
-def _documents(tokens: Tensor) -> Iterator[Tensor]:
-    """Yield each document that has a target, (1, length)."""
+def _documents(tokens: Tensor, multiple: int) -> Iterator[Tensor]:
+    """Yield each document that has a target, (1, length), padded to a multiple."""
     for row in tokens:
         ends = ((row == EOS).nonzero()[:, 0] + 1).tolist()
         for start, stop in pairwise([0, *ends, len(row)]):
             if stop - start > 1:
-                yield row[None, start:stop]
+                yield F.pad(row[None, start:stop], (0, (start - stop) % multiple), value=_PADDING)
 
 
 def _in_bf16(weights: list[nn.Parameter]) -> list[Tensor]:
@@ -89,10 +91,14 @@ def plain_loop(config: RunConfig, model: nn.Module, loss_of: Loss, by_document: 
     optimizer = torch.optim.AdamW(updated, optim.lr, tuple(optim.betas), optim.eps, optim.weight_decay, fused=True)
     stream = cycle(batches(config).to(weights[0].device))
 
+    # oneDNN builds its kernels anew for each length, which costs more than a little padding does.
+    by_onednn = cpu.torch_uses_onednn(weights[0]) or cpu.uses_onednn(weights[0], weights[0])
+    multiple = _PADDED_MULTIPLE if by_onednn else 1
+
     def step() -> None:
         tokens = next(stream)
-        for part in _documents(tokens) if by_document else [tokens]:
-            (loss_of(part) * (part.numel() / tokens.numel())).backward()
+        for part in _documents(tokens, multiple) if by_document else [tokens]:
+            (loss_of(part) * (part != _PADDING).sum() / tokens.numel()).backward()
 
         if is_bf16:
             for original, weight in zip(updated, weights, strict=True):
@@ -123,7 +129,7 @@ def _transformers(config: RunConfig, peer: Peer, device: torch.device) -> tuple[
 
     def loss_of(tokens: Tensor) -> Tensor:
         packing = {"position_ids": positions(tokens)} if is_packed else {}  # It masks by these.
-        return forward(tokens, labels=tokens, **packing).loss
+        return forward(tokens.clamp(min=0), labels=tokens, **packing).loss
 
     return model, loss_of
 
@@ -156,8 +162,8 @@ def _olmo_core(config: RunConfig, peer: Peer, device: torch.device) -> tuple[nn.
     model.init_weights(max_seq_len=config.data.seq_len, device=device)
 
     def loss_of(tokens: Tensor) -> Tensor:
-        labels = F.pad(tokens[:, 1:], (0, 1), value=-100)
-        return model(tokens, labels=labels, return_logits=False).loss
+        labels = F.pad(tokens[:, 1:], (0, 1), value=_PADDING)
+        return model(tokens.clamp(min=0), labels=labels, return_logits=False).loss
 
     return model, loss_of
 

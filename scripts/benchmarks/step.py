@@ -86,8 +86,8 @@ def peers_for(shape: Shape) -> list[Peer]:
         by_document = [form._replace(by_document=True) for form in forms]
         if shape.is_hybrid:  # Without fla-core, its state would pass from one document to the next.
             return by_document[:1]  # Compiling unrolls its loop over chunks, anew for each length.
-        # OLMo-core masks documents only with the flash-attn package, and compiles anew for each length.
-        return [*forms, *by_document, Peer("olmo-core", compiled=False, by_document=True)]
+        # OLMo-core masks documents only with the flash-attn package.
+        return [*forms, *by_document, *(form._replace(library="olmo-core") for form in by_document)]
 
     if DEVICE.type == "cuda" or not shape.n_experts:  # OLMo-core's experts are Triton kernels.
         forms += [Peer("olmo-core", compiled) for compiled in (False, True)]

@@ -58,5 +58,6 @@ def _product_gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tenso
     return grad_a, grad_b
 
 
-_differentiable_product.register_fake(lambda a, b: a.new_empty(len(a), len(b)))
+# `len` would fix a size that the compiler was to leave open.
+_differentiable_product.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[0]))
 _differentiable_product.register_autograd(_product_gradients, setup_context=_save_inputs)
