@@ -136,7 +136,9 @@ class GatedDeltaNet(nn.Module):
         self, projections: _Projections, weights: _HeadWeights, documents: Tensor | None, cache: StateCache | None
     ) -> Tensor:
         """Return what each head reads from its state, (batch, seq, heads, value_dim)."""
-        qkv, step, beta = (tensor.float() for tensor in projections)
+        qkv = projections.qkv
+        step = projections.step.float()
+        beta = projections.beta.float()
         conv, log_rate, step_bias = (tensor.float() for tensor in weights)
         batch, seq, heads = step.shape
         past = len(conv) - 1
@@ -146,9 +148,10 @@ class GatedDeltaNet(nn.Module):
         log_decay = -log_rate.exp() * F.softplus(step + step_bias)
         beta = self.max_beta * beta.sigmoid()
         if cache is None:
-            qkv = F.pad(qkv, (0, 0, past, 0))
+            # Compiled for a CPU, `F.pad` would read bf16 a number at a time.
+            qkv = torch.cat([qkv.new_zeros(batch, past, qkv.shape[2]), qkv], dim=1).float()
         else:
-            qkv = torch.cat([cache.recent, qkv], dim=1)
+            qkv = torch.cat([cache.recent, qkv.float()], dim=1)
             # Padding neither decays the state nor writes to it.
             is_real = torch.arange(seq, device=qkv.device)[:, None] < cache.lengths[:, None, None]
             log_decay = log_decay * is_real

@@ -1,5 +1,7 @@
 """Gated attention, layers without RoPE, and Gated DeltaNet."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +46,24 @@ def test_the_chunked_rule_and_its_gradients_equal_the_recurrence(seq, decay):
         results.append([out, state, *torch.autograd.grad(out.sin().mean() + state.sin().mean(), leaves)])
     for got, wanted in zip(*results, strict=True):
         assert (got - wanted).norm() <= 5e-5 * wanted.norm() + 1e-9
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
+def test_each_gradient_of_a_layer_in_bf16_is_near_that_in_fp32(compiled):
+    torch.manual_seed(0)
+    [block] = model_with(attention="gated_deltanet", d_model=128, n_heads=2, n_layers=1).blocks
+    rounded = block.attention.bfloat16()
+    precise = deepcopy(rounded).float()
+    x, upstream = torch.randn(2, 2, 192, 128).bfloat16()
+    documents = (torch.rand(2, 192) < 0.02).cumsum(dim=1)
+
+    def results(layer, x):
+        out = layer(x.requires_grad_(), documents=documents)
+        return out, *torch.autograd.grad(out, [x, *layer.parameters()], upstream.to(out.dtype))
+
+    ours = results(torch.compile(rounded, fullgraph=True) if compiled else rounded, x.clone())
+    for got, wanted in zip(ours, results(precise, x.float()), strict=True):
+        assert (got - wanted).norm() <= 0.02 * wanted.norm()
 
 
 def test_a_document_is_computed_as_if_it_were_alone():

@@ -41,9 +41,7 @@ def delta_rule_outputs(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, restarts: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """Return the outputs of `gated_delta_rule` from an empty state, by the fastest kernel. `dtype` is the model's."""
-    if not q.is_cuda:  # The products are small, and a CPU gains nothing by rounding them.
-        dtype = torch.float32
-    if dtype == torch.bfloat16 and uses_kernel("fla"):
+    if q.is_cuda and dtype == torch.bfloat16 and uses_kernel("fla"):
         return fla_delta_rule(q, k, v, log_decay, beta, restarts, dtype)
 
     batch, _, heads, key_dim = q.shape
