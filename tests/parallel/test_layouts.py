@@ -8,7 +8,7 @@ import torch
 
 from olmo_train import Transformer
 from tests.support.lab import Lab, assert_close, assert_identical, write_tokens
-from tests.support.layouts import LAYOUTS, C, P, T, slow
+from tests.support.layouts import KEPT_WHOLE, LAYOUTS, C, P, T, slow
 from tests.support.meddling import nan_in, poison, without_generating_code
 from tests.train.test_plugins import IDEAS
 
@@ -67,7 +67,7 @@ def test_the_bound_admits_rounding_and_not_a_gradient_that_is_off_by_one_percent
         assert_same_rows(wrong, reference)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS, KEPT_WHOLE])
 def test_a_resume_and_a_rollback_are_exact_with_dropout_and_muon(lab, ranks, layout):
     options = (*layout, "model={n_layers: 3, dropout: 0.1, attention_dropout: 0.1}", "optim.name=muon")
     options += ("train={duration: 5, micro_batch_size: 4, activation_checkpointing: true}", "checkpoint.every=2")
@@ -128,6 +128,13 @@ def test_plug_ins(lab, ranks, layout):
     options += ("optim.name=normalised", "train={duration: 4, micro_batch_size: 12}", *evaluators(lab)[:1])
     lab.train("run", *options, *layout, "train.stop_at=2", ranks=ranks)
     assert_same_rows(lab.train("run", *options, *layout, ranks=ranks), lab.train("one", *options))
+
+
+@slow
+def test_a_plug_in_with_buffers_and_unused_weights_may_be_kept_whole(lab):
+    options = (IDEAS, "model.mlp=kitchen_sink", "train={duration: 4, micro_batch_size: 2}")
+    whole = lab.train("whole", *options, "parallel.reshard=false", ranks=2)
+    assert_same_rows(whole, lab.train("resharded", *options, ranks=2))
 
 
 @slow

@@ -13,3 +13,5 @@ LAYOUTS = [
     pytest.param(4, (C, P, "parallel.interleave=2"), id="context-pipeline", marks=slow),
     pytest.param(8, (T, C, P), id="all", marks=slow),
 ]
+# What `auto` gives a model that fits, and the lab turns off: the weights are gathered once for all micro-batches.
+KEPT_WHOLE = pytest.param(2, ("parallel.reshard=false", "train.micro_batch_size=2"), id="kept-whole", marks=slow)

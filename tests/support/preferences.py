@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from olmo_train.data.prepare import PrepareOptions, prepare
 from olmo_train.interop.hf.tensors import hf_name
 from tests.support.chats import messages, write_chat_tokenizer, write_records
-from tests.support.layouts import C, P, T, slow
+from tests.support.layouts import KEPT_WHOLE, C, P, T, slow
 
 VOCABULARY = 259  # of the tokenizer
 OBJECTIVE_LAYOUTS = [
     pytest.param(2, (T,), id="tensor"),
+    KEPT_WHOLE,
     pytest.param(2, (C,), id="context", marks=slow),
     pytest.param(2, (P,), id="pipeline", marks=slow),
     pytest.param(4, (C, P, "parallel.interleave=2"), id="context-pipeline", marks=slow),

@@ -112,6 +112,7 @@ CARRIER = (PARTS, "model.block=carrier")
         (2, (C,), (MASKING, HYBRID)),
         (2, (P, "train.activation_checkpointing=true"), (MASKING,)),
         (2, ("parallel.expert=2",), (EXPERTS,)),
+        pytest.param(2, ("parallel.reshard=false",), (HYBRID,), marks=slow),
         pytest.param(2, (P, "parallel.interleave=2"), (*CARRIER, "model.n_layers=4"), marks=slow),
         pytest.param(4, (T, C), ("train.objective={name: plain_next_token}", PARTS), marks=slow),
         pytest.param(8, (T, C, P, "parallel.expert=2"), (MASKING, EXPERTS), marks=slow),
