@@ -75,7 +75,8 @@ def test_scores_equal_those_of_the_hf_backend_on_our_export(lab, cli, monkeypatc
     expected = pytest.approx(theirs, rel=1e-4)
     assert harness_scores(run.rows[-1]) == expected
     assert json.loads(cli("evaluate", run, settings, "--json").out) == expected
-    from_the_export = cli("evaluate", lab.folder / "hf", settings, "eval.lm_eval.system_instruction=Answer.", "--json")
+    unrecorded = ("eval.lm_eval.system_instruction=Answer.", "train.precision=fp32")  # `auto` is bf16 on some CPUs.
+    from_the_export = cli("evaluate", lab.folder / "hf", settings, *unrecorded, "--json")
     assert json.loads(from_the_export.out) == expected
 
 
