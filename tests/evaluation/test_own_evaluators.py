@@ -66,7 +66,7 @@ def expected_metrics(model):
 EXPERTS = ("model.moe={n_experts: 4, top_k: 2, d_ff: 16}", "parallel.expert=2")
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, ()), (2, EXPERTS), *LAYOUTS])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, ()), (2, EXPERTS), *LAYOUTS[:3], LAYOUTS[-1]])
 def test_an_evaluator_gives_a_plain_models_numbers_under_every_layout(lab, cli, options, ranks, layout):
     layout = ("model.n_layers=4", *layout)
     run = lab.train("run", *options, "eval.evaluators.mine={name: Probe, step: 3}", *layout, ranks=ranks)

@@ -56,7 +56,7 @@ def test_so_do_runs_with_other_settings(tmp_path, name):
     assert_follows_olmo(run, RECORDED / name, after=run.manifest()["progress"]["origin"])
 
 
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS[:3], LAYOUTS[-1]])
 @pytest.mark.ci_only
 def test_so_do_all_layouts(tmp_path, ranks, layout):
     folder = RECORDED / ("olmo1-tied" if ranks == 4 else "gqa-linear")

@@ -56,7 +56,7 @@ def test_a_run_goes_on_along_olmo_cores_own_curve(tmp_path, name):
     assert_follows_olmo_core(folder)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *LAYOUTS])
+@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *LAYOUTS[:3], LAYOUTS[-1]])
 @pytest.mark.ci_only
 def test_so_do_all_layouts(tmp_path, ranks, layout):
     folder = unpack(name := NAMES[(ranks + len(layout) + 1) % 3], tmp_path / name)

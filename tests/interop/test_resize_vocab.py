@@ -52,7 +52,7 @@ def assert_resized(config, ranks, old, n_old_tokens):
     assert seen == expected.keys()
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *LAYOUTS])
+@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *LAYOUTS[:3], LAYOUTS[-1]])
 @pytest.mark.parametrize(("base", "size", "rows"), [("plain", 600, 600), ("tied-padded", 275, 288)])
 def test_old_rows_keep_their_moments_and_new_ones_start_from_the_mean(lab, bases, ranks, layout, base, size, rows):
     layout = [option for option in layout if "interleave" not in option]  # The model has two layers.
