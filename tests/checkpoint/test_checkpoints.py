@@ -92,6 +92,7 @@ def failing_from(monkeypatch, first_failure):
     return state
 
 
+@pytest.mark.ci_only
 def test_a_kill_at_each_write_or_delete_loses_nothing(lab, monkeypatch, cli):
     options = ("checkpoint.keep=1", "train.duration=8")
     whole = lab.train("whole", *options)

@@ -136,6 +136,7 @@ def test_uint16_read_as_uint32_is_refused(tmp_path):
         open_stream(tmp_path / "a.npy", dtype="uint32")
 
 
+@pytest.mark.ci_only
 def test_trillions_of_tokens_in_thousands_of_files_need_little_memory_and_few_descriptors(tmp_path):
     for number in range(2500):
         with (tmp_path / f"{number}.npy").open("wb") as file:

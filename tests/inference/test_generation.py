@@ -61,6 +61,7 @@ def test_the_cache_is_never_on_meta_and_follows_each_layers_device():
         assert [str(cache.values.device) for cache in CachedDecoder(model, 1, 8).caches] == ["cuda:0", "cuda:1"]
 
 
+@pytest.mark.ci_only
 def test_the_decode_step_is_one_graph_at_every_position(generator):
     from torch._dynamo.utils import counters
 

@@ -36,6 +36,7 @@ def wandb_rows(folder):
     return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items} for items in histories]
 
 
+@pytest.mark.ci_only
 def test_wandb_holds_every_step_across_a_kill_and_a_resume(lab):
     options = ("log.wandb={project: test}", "train.duration=1e5", "checkpoint.every=50")
     job = subprocess.Popen([sys.executable, "-m", "olmo_train", "train", *lab.arguments("run", *options)])

@@ -79,6 +79,7 @@ def test_one_bad_combination_starts_nothing(lab, cli, arguments, said):
     assert said in result.err and not result.out and not (lab.folder / "sweep").exists()
 
 
+@pytest.mark.ci_only
 def test_it_trains_only_what_is_left_and_ranks_past_a_run_that_diverges(lab, cli):
     options = ["guard.max_rollbacks=0", "train.duration=8"]
     done, cut, wild = (f"sweep/optim.lr={lr}" for lr in ("0.001", "1e-2", "1e30"))

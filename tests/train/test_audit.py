@@ -59,6 +59,7 @@ def one_flipped_bit(rank, nth_pass, trainer):
         (partial(one_flipped_bit, 2, 1), 2),  # in its own micro-batch
     ],
 )
+@pytest.mark.ci_only
 def test_a_faulty_rank_is_named_and_the_restart_ends_with_the_healthy_bits(lab, fault, rank):
     with pytest.raises(UserError, match=f"^rank {rank} on {HOST} computes wrongly.* step 8. .* passed one is 4"):
         lab.train("run", *AUDITED, ranks=3, meddle=fault)

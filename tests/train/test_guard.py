@@ -34,6 +34,7 @@ def test_a_spike_is_skipped_and_its_window_survives_a_resume(lab):
 
 
 @pytest.mark.parametrize(("bad", "back"), [((6, 7, 8), 4), ((7, 8, 9), 4), ((9, 10, 11), 8), ((2, 3, 4), 0)])
+@pytest.mark.ci_only
 def test_bad_steps_roll_back_the_same_however_the_run_is_saved_or_stopped(lab, bad, back):
     meddle = nan_in(*bad)
     whole = lab.train("whole", meddle=meddle)
@@ -52,6 +53,7 @@ def test_bad_steps_roll_back_the_same_however_the_run_is_saved_or_stopped(lab, b
     assert parts.rows[-1]["optim/skipped_steps"] == whole.rows[-1]["optim/skipped_steps"] == 3
 
 
+@pytest.mark.ci_only
 def test_a_rollback_on_two_ranks_repeats_after_its_record_is_lost(lab):
     whole = lab.train("whole", ranks=2, meddle=nan_in(6, 7, 8))
     shutil.copytree(lab.folder / "whole", lab.folder / "killed", ignore=shutil.ignore_patterns("step8", "step12"))
@@ -91,6 +93,7 @@ def test_a_lasting_rise_at_a_data_stage_costs_only_the_steps_that_show_it(lab):
     assert_identical(parts, whole)
 
 
+@pytest.mark.ci_only
 def test_any_other_lasting_rise_costs_one_rollback(lab):
     whole = lab.train("whole", *RISING, ranks=2, meddle=rise_from_batch_7)
     assert (whole.rows[-1]["optim/skipped_steps"], whole.rows[-1]["optim/rollbacks"]) == (6, 1)

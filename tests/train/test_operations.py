@@ -27,7 +27,6 @@ from olmo_train.train.start.changes import read_changes
 from tests.support.lab import contents, write_tokens
 from tests.support.meddling import after_step
 
-MORE_SEEDS = range(1, int(os.environ.get("OPERATION_SEEDS", 2)))
 DECAY, EVERY, EVAL_EVERY = 3, 4, 3
 FIXED = (
     f"optim.schedule={{name: wsd, decay: {DECAY}}}",
@@ -427,7 +426,8 @@ def patched(wrapper, *methods):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # a kill, in a thread
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.ci_only) for seed in MORE_SEEDS)])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPERATION_SEEDS", 2))))
+@pytest.mark.ci_only
 def test_no_sequence_of_operations_loses_work_or_repeats_data(lab, cli, quick_retries, monkeypatch, seed):
     monkeypatch.setenv("A_SECRET", SECRET)
     chance = random.Random(seed)

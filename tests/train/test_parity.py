@@ -68,6 +68,7 @@ def test_compiled_steps_follow_it_with_no_break_or_recompile(lab, expected, rank
     assert_follows(lab.train("run", *TWENTY, "train.activation_checkpointing=true"), expected)
 
 
+@pytest.mark.ci_only
 def test_compiled_masking_with_dropout_and_recomputation_resumes_exactly(lab):
     options = ("train.compile=true", "train.activation_checkpointing=true", "model.dropout=0.1")
     options += ("data.document_masking=true", "data.eos_token_id=256")
