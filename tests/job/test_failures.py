@@ -30,7 +30,9 @@ TIMEOUT = "parallel.timeout=10"
     ("fault", "rank", "said"),
     [
         ("plug-in", 1, r"is stuck at step 6, training, in wait_for_ever \(faults.py:"),
-        pytest.param("loader", 0, r"is stuck at step \d+, training, in __next__ \(olmo_train/data/loader", marks=slow),
+        pytest.param(
+            "loader", 0, r"is stuck at step \d+, training, in __next__ \(olmo_train/data/loader.py:", marks=slow
+        ),
         pytest.param("collective", 0, r"is stuck at step 6, training, in torch's barrier, .*faults.py:", marks=slow),
         pytest.param("disk", 1, r"is stuck at step 12, saving, in wait_for_ever", marks=slow),
         pytest.param("SIGSTOP", 1, "went silent at step 6", marks=slow),
