@@ -76,6 +76,12 @@ def own_wandb_service():
     os.environ.pop("WANDB_SERVICE", None)
 
 
+@pytest.fixture(autouse=True)
+def own_secrets(monkeypatch):
+    """A process hides every value that any of its configs took from the environment, an earlier test's too."""
+    monkeypatch.setattr("olmo_train.base.errors._secrets", {})
+
+
 @pytest.fixture
 def lab(tmp_path):
     from tests.support.lab import Lab

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from contextlib import suppress
 from datetime import timedelta
 
@@ -34,6 +35,17 @@ def choose_gloo_interface() -> None:
             if name == entry or (are_prefixes and name.startswith(entry)):
                 os.environ["GLOO_SOCKET_IFNAME"] = name
                 return
+
+
+def keep_gloo_from_spinning() -> None:
+    """Stop the threads that this one starts from preempting others when they wake. Call it before any group starts.
+
+    gloo's socket thread spins while a connection is locked. Where the ranks fill the cores, it would take the core of
+    the very thread that holds the lock, for a whole time slice.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # Some sandboxes have only the one policy.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def new_host_group(timeout: timedelta) -> dist.ProcessGroup:

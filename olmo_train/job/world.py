@@ -13,7 +13,7 @@ import torch.distributed as dist
 from olmo_train.base.errors import UserError, require
 from olmo_train.job.agreement import agree_on_device
 from olmo_train.job.launch import rendezvous
-from olmo_train.job.network import choose_gloo_interface, new_host_group
+from olmo_train.job.network import choose_gloo_interface, keep_gloo_from_spinning, new_host_group
 from olmo_train.job.pace import LONGEST_SECONDS
 
 T = TypeVar("T")
@@ -101,6 +101,8 @@ def _start_groups(wanted_device: str, timeout: float | str) -> World:
     device = agree_on_device(job, wanted_device, topic=f"devices/{next(_attempts)}")
     limit = collective_timeout(timeout)
     choose_gloo_interface()
+    if device.type == "cpu" and job.size > 1:
+        keep_gloo_from_spinning()
     if not dist.is_initialized():
         # Given a `device_id`, NCCL would put all of a pipeline's sends and receives on one stream.
         backend = "nccl" if device.type == "cuda" else "gloo"

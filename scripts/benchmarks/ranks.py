@@ -20,6 +20,7 @@ import torch
 
 from benchmarks import measure, peers, step
 from olmo_train import Callback, RunConfig, Trainer, register
+from olmo_train.job.network import keep_gloo_from_spinning
 
 SHAPE = step.SHAPES["body"]
 RANKS, MICRO_BATCHES = 2, 2
@@ -70,6 +71,7 @@ def _fit_olmo_core(config: RunConfig, name: str, rounds: Rounds) -> None:
             rounds.tick()
 
     peers.share_our_settings()
+    keep_gloo_from_spinning()
     train.prepare_training_environment(backend="gloo", shared_filesystem=True)
     ours, adamw, seq_len, folder = config.model, config.optim, config.data.seq_len, config.save_folder
     model = peers.olmo_core_model(config)

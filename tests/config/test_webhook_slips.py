@@ -2,8 +2,7 @@ import pytest
 
 
 @pytest.mark.parametrize("slip", ["{webhook:URL}", "\n  webhook:URL", "{webhook: [URL]}", "{webhook: {url: URL}}"])
-def test_a_slip_in_the_config_file_does_not_show_the_url(lab, cli, monkeypatch, slip):
-    monkeypatch.setattr("olmo_train.base.errors._secrets", {})
+def test_a_slip_in_the_config_file_does_not_show_the_url(lab, cli, slip):
     section = slip.replace("URL", "http://127.0.0.1:9/services/x9Kd2mWv")
     lab.file.write_text(lab.file.read_text().replace("{every: 1}", section))
     error = cli("check", lab.file, "--offline", code=2).err

@@ -1,6 +1,8 @@
 import os
 import resource
+import sys
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -39,6 +41,19 @@ def sockets_of_a_host_group():
 @pytest.mark.ci_only
 def test_a_host_group_does_not_connect_every_pair():
     assert max(on_ranks(8, sockets_of_a_host_group)) <= 4
+
+
+def policies_of_gloos_socket_threads(config):
+    Trainer(config)
+    threads = Path("/proc/self/task").iterdir()
+    socket_threads = [thread for thread in threads if (thread / "comm").read_text().strip() == "gloo_tcp_loop"]
+    return {os.sched_getscheduler(int(thread.name)) for thread in socket_threads}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+def test_no_socket_thread_of_a_cpu_rank_preempts_another(lab):
+    config = lab.config("parallel.tensor=2")
+    assert on_ranks(2, policies_of_gloos_socket_threads, config) == [{os.SCHED_BATCH}] * 2
 
 
 def test_the_limit_on_open_files_is_raised():
