@@ -67,7 +67,7 @@ def memory_given_back():
     if sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)
     is_tight = psutil.virtual_memory().available < 10 * 2**30
-    stop_all(keep=() if is_tight else (2, 4))
+    stop_all(keep=() if is_tight else (2, 3, 4, 8))
 
 
 @pytest.fixture(autouse=True)

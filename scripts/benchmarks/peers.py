@@ -92,8 +92,7 @@ def plain_loop(config: RunConfig, model: nn.Module, loss_of: Loss, by_document: 
     stream = cycle(batches(config).to(weights[0].device))
 
     # oneDNN builds its kernels anew for each length, which costs more than a little padding does.
-    by_onednn = cpu.torch_uses_onednn(weights[0]) or cpu.uses_onednn(weights[0], weights[0])
-    multiple = _PADDED_MULTIPLE if by_onednn else 1
+    multiple = _PADDED_MULTIPLE if cpu.prepares_each_shape(weights[0]) else 1
 
     def step() -> None:
         tokens = next(stream)

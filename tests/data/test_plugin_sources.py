@@ -11,7 +11,7 @@ from olmo_train import RunConfig, Trainer, UserError
 from olmo_train.data.inputs import open_stream
 from olmo_train.data.plugin_source import probe_indices
 from tests.support.lab import LOSS, Run, assert_close, assert_identical, contents, fit, write_tokens
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import EACH_KIND
 from tests.support.ranks import ROOT, on_ranks
 from tests.support.samples import in_order, trained_on
 
@@ -68,7 +68,7 @@ def test_a_plugin_that_gives_a_files_samples_trains_as_that_file_does(lab):
 
 
 @pytest.mark.ci_only
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS[:3])
+@pytest.mark.parametrize(("ranks", "layout"), EACH_KIND)
 def test_every_layout_trains_on_the_same_samples(lab, ranks, layout):
     files, plugin = as_files_and_as_a_plugin(lab)
     steady = "optim.eps=1e-4"  # Or Adam turns the rounding of a gradient near zero into a whole update.

@@ -22,7 +22,7 @@ from olmo_train.train.agenda import Agenda
 from tests.support.chats import write_chat_tokenizer
 from tests.support.harness_tasks import ALL, WORDS, questions, write_choice_task, write_task, write_tasks
 from tests.support.lab import assert_identical
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import EACH_KIND, PAIRS
 from tests.support.ranks import ROOT, on_ranks
 
 PLUGIN_FILES = [ROOT / f"tests/support/plugins/{name}.py" for name in ("whole_parts", "ideas", "own_cache")]
@@ -155,7 +155,7 @@ def by_plain_passes(config, requests):
         pytest.param(2, (PLUGINS, "model.attention=counting"), False, id="own-cache", marks=slow),
         pytest.param(2, (PLUGINS, "model.attention=counting", "parallel.tensor=2"), False, id="own-tensor", marks=slow),
         pytest.param(2, (PLUGINS, "model.attention=[running_mean, softmax]"), False, id="uncached"),
-        *(pytest.param(*layout.values, True, id=layout.id, marks=layout.marks) for layout in LAYOUTS[:5]),
+        *(pytest.param(*layout.values, True, id=layout.id, marks=layout.marks) for layout in EACH_KIND + PAIRS[:2]),
     ],
 )
 def test_shared_contexts_and_generation_equal_plain_passes(lab, ranks, options, shares):

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from olmo_train import Transformer, UserError
 from olmo_train.base import registry
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import ALL_KINDS, EACH_KIND
 from tests.support.ranks import ROOT
 
 PLUGIN = """
@@ -66,7 +66,7 @@ def expected_metrics(model):
 EXPERTS = ("model.moe={n_experts: 4, top_k: 2, d_ff: 16}", "parallel.expert=2")
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, ()), (2, EXPERTS), *LAYOUTS[:3], LAYOUTS[-1]])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, ()), (2, EXPERTS), *EACH_KIND, ALL_KINDS])
 def test_an_evaluator_gives_a_plain_models_numbers_under_every_layout(lab, cli, options, ranks, layout):
     layout = ("model.n_layers=4", *layout)
     run = lab.train("run", *options, "eval.evaluators.mine={name: Probe, step: 3}", *layout, ranks=ranks)

@@ -14,7 +14,7 @@ import yaml
 from olmo_train import RunConfig, UserError
 from olmo_train.interop.configs import read_config
 from tests.support.lab import LOSS, NORM, RATE, Run, fit
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import ALL_KINDS, EACH_KIND
 from tests.support.ranks import ROOT, on_ranks
 
 RECORDED = ROOT / "tests/interop/recorded"
@@ -56,7 +56,7 @@ def test_so_do_runs_with_other_settings(tmp_path, name):
     assert_follows_olmo(run, RECORDED / name, after=run.manifest()["progress"]["origin"])
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS[:3], LAYOUTS[-1]])
+@pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS])
 @pytest.mark.ci_only
 def test_so_do_all_layouts(tmp_path, ranks, layout):
     folder = RECORDED / ("olmo1-tied" if ranks == 4 else "gqa-linear")

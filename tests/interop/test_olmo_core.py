@@ -17,7 +17,7 @@ from olmo_train.plan.steps import Plan
 from olmo_train.storage import locate
 from tests.interop.test_olmo import RunsCode
 from tests.support.lab import LOSS, NORM, RATE, Run, fit
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import ALL_KINDS, EACH_KIND
 from tests.support.ranks import ROOT, on_ranks
 
 NAMES = ["olmo3", "llama-tied", "olmo2-tensor-parallel"]
@@ -56,7 +56,7 @@ def test_a_run_goes_on_along_olmo_cores_own_curve(tmp_path, name):
     assert_follows_olmo_core(folder)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *LAYOUTS[:3], LAYOUTS[-1]])
+@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *EACH_KIND, ALL_KINDS])
 @pytest.mark.ci_only
 def test_so_do_all_layouts(tmp_path, ranks, layout):
     folder = unpack(name := NAMES[(ranks + len(layout) + 1) % 3], tmp_path / name)

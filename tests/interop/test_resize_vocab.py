@@ -9,7 +9,7 @@ from olmo_train.inference.generator import load_model
 from olmo_train.interop.adapt import adapted
 from olmo_train.interop.weights import use_weights
 from tests.support.lab import Lab
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import ALL_KINDS, EACH_KIND
 from tests.support.ranks import ROOT, on_ranks
 
 RESIZE = ("load_resize_vocab=true", "load_progress=false")
@@ -52,7 +52,7 @@ def assert_resized(config, ranks, old, n_old_tokens):
     assert seen == expected.keys()
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *LAYOUTS[:3], LAYOUTS[-1]])
+@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *EACH_KIND, ALL_KINDS])
 @pytest.mark.parametrize(("base", "size", "rows"), [("plain", 600, 600), ("tied-padded", 275, 288)])
 def test_old_rows_keep_their_moments_and_new_ones_start_from_the_mean(lab, bases, ranks, layout, base, size, rows):
     layout = [option for option in layout if "interleave" not in option]  # The model has two layers.

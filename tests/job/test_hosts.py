@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -78,16 +79,17 @@ def test_the_hosts_have_their_own_names_and_disks_and_no_way_out(cluster):
 
 @slow
 def test_a_compiled_run_on_s3_is_killed_and_resumes_to_the_undisturbed_bits(cluster):
-    agents = train(cluster, "whole", ranks_a_host=2)
-    assert [agent.wait(900) for agent in agents] == [0, 0, 0], agents[0].log
-    assert "6 × CPU, hsdp, sharded over 2, bf16, compiled" in agents[0].log, agents[0].log
+    on_two_hosts = partial(train, cluster, ranks_a_host=2, hosts=cluster.hosts[:2])  # Each rank compiles for itself.
+    agents = on_two_hosts("whole")
+    assert [agent.wait(900) for agent in agents] == [0, 0], agents[0].log
+    assert "4 × CPU, hsdp, sharded over 2, bf16, compiled" in agents[0].log, agents[0].log
     assert re.search(r"All-reduce: .* within a node.* between nodes", agents[0].log)
 
-    agents = train(cluster, "parts", ranks_a_host=2)
+    agents = on_two_hosts("parts")
     agents[0].wait_for_text("Saved s3://bucket/runs/parts/step10")
     restart_all(cluster)
-    agents = train(cluster, "parts", ranks_a_host=2)
-    assert [agent.wait(900) for agent in agents] == [0, 0, 0], agents[0].log
+    agents = on_two_hosts("parts")
+    assert [agent.wait(900) for agent in agents] == [0, 0], agents[0].log
     assert re.search(r"Resuming from s3://bucket/runs/parts/step[123]0", agents[0].log)
 
     whole = stored_run(cluster, "whole")

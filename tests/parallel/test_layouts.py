@@ -8,7 +8,7 @@ import torch
 
 from olmo_train import Transformer
 from tests.support.lab import Lab, assert_close, assert_identical, write_tokens
-from tests.support.layouts import KEPT_WHOLE, LAYOUTS, C, P, T, slow
+from tests.support.layouts import ALL_KINDS, EACH_KIND, KEPT_WHOLE, LAYOUTS, C, P, T, slow
 from tests.support.meddling import nan_in, poison, without_generating_code
 from tests.train.test_plugins import IDEAS
 
@@ -117,7 +117,7 @@ def test_other_models_and_strategies(lab, ranks, options):
     )
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS[:3], LAYOUTS[-1]])
+@pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS])
 def test_plug_ins(lab, ranks, layout):
     options = (
         IDEAS,

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from olmo_train import Trainer
 from tests.support.lab import assert_close, assert_identical
-from tests.support.layouts import LAYOUTS, T, slow
+from tests.support.layouts import EACH_KIND, PAIRS, T, slow
 
 SELECTIVE = "train.activation_checkpointing=selective"
 NONE = "train.activation_checkpointing=false"
@@ -24,7 +24,8 @@ E = "parallel.expert=2"
         pytest.param(2, (EXPERTS, E), id="spread experts"),
         pytest.param(2, (EXPERTS, T), id="experts, tensor", marks=slow),
         pytest.param(2, ("train.same_bits=true",), id="same_bits"),
-        *LAYOUTS[:-1],
+        *EACH_KIND,
+        *PAIRS,
     ],
 )
 def test_it_changes_no_bit(lab, ranks, options):

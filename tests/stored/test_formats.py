@@ -9,7 +9,7 @@ import pytest
 from olmo_train import RunConfig
 from olmo_train.data.tokenizer import load_tokenizer
 from tests.support.lab import LOSS, Run, fit
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import EACH_KIND, PAIRS
 from tests.support.ranks import ROOT, on_ranks
 
 
@@ -27,7 +27,7 @@ def test_the_run_goes_on_as_it_did(cli):
     assert Run("run").column(LOSS) == pytest.approx(logged, abs=1e-5)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (3, ()), *LAYOUTS[:5]])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (3, ()), *EACH_KIND, *PAIRS[:2]])
 def test_a_run_that_was_saved_by_two_replicas_of_two_shards_goes_on(ranks, layout):
     logged, folder = Run("replicated").column(LOSS), Path.cwd()
     options = [f"save_folder={folder}/replicated", f"data.paths={folder}/tokens/*.npy", "parallel.strategy=fsdp"]

@@ -15,6 +15,7 @@ from olmo_train.base.errors import UserError
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT_SECONDS = 300
+MOST_THREADS = 100  # A gloo group has three.
 LOADED_TORCHRUN = """
 from olmo_train.cli.ranks import load_torch
 load_torch()
@@ -63,6 +64,10 @@ class Ranks:
         finally:
             for process in self.processes if self.launcher.poll() is None else ():
                 process.suspend()
+
+    def are_crowded(self):
+        """A rank keeps the groups of every layout that it has run, and their polling slows the later ones."""
+        return self.launcher.poll() is None and self.processes[0].num_threads() > MOST_THREADS
 
     def call(self, function, *arguments):
         """Each rank's result. A UserError is raised here only if every rank raised it."""
@@ -116,8 +121,10 @@ def on_ranks(size, function, *arguments):
 
 
 def stop_all(keep=()):
-    for size in set(_launched) - set(keep):
-        kill_tree(_launched.pop(size).launcher)
+    """Ranks of the sizes in `keep` stay, unless a new launch would be faster."""
+    for size, ranks in list(_launched.items()):
+        if size not in keep or ranks.are_crowded():
+            kill_tree(_launched.pop(size).launcher)
 
 
 if __name__ == "__main__":

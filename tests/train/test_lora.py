@@ -19,7 +19,7 @@ from tests.interop.test_hybrids import CASES
 from tests.parallel.test_layouts import assert_same_rows, evaluators
 from tests.support.families import SMALL, save_random_model
 from tests.support.lab import LOSS, NORM, Lab, assert_identical, assert_same_state, first_samples
-from tests.support.layouts import KEPT_WHOLE, LAYOUTS, P, T, slow
+from tests.support.layouts import ALL_KINDS, EACH_KIND, KEPT_WHOLE, P, T, slow
 from tests.support.meddling import nan_in, without_generating_code
 from tests.train.test_plugins import IDEAS
 
@@ -177,7 +177,7 @@ def test_adapters_on_our_own_checkpoint_apply_to_its_export(lab, cli):
     torch.testing.assert_close(model(TOKENS).logits, logits_of(run), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS[:3], LAYOUTS[-1], KEPT_WHOLE])
+@pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS, KEPT_WHOLE])
 def test_every_layout_follows_one_process(lab, tuning, tuned, ranks, layout):
     options = (*tuning, *layout, *evaluators(lab))
     lab.train("run", *options, "train.stop_at=2", ranks=ranks)

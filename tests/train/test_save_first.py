@@ -18,7 +18,7 @@ from olmo_train.checkpoint.manifest import read_manifest, saved_steps
 from olmo_train.job.signals import REQUEUE_VARIABLE
 from olmo_train.train import peers
 from tests.support.lab import assert_same_state, write_tokens
-from tests.support.layouts import LAYOUTS
+from tests.support.layouts import EACH_KIND
 from tests.support.meddling import nan_in
 from tests.support.ranks import Ranks, kill_tree, on_ranks
 
@@ -128,7 +128,7 @@ def test_an_error_on_one_rank_saves_the_last_whole_step_and_the_resume_equals_an
 
 
 @pytest.mark.ci_only
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS[:3])
+@pytest.mark.parametrize(("ranks", "layout"), EACH_KIND)
 def test_every_kind_of_parallelism_saves_after_an_error(lab, ranks, layout):
     settings = (*options(lab), *layout, "model.n_layers=2", "optim.groups=[{match: '*.0.mlp.*', frozen: true}]")
     for place, step in [("before_update", 3), ("loader", 6), ("evaluator", 6)]:

@@ -24,6 +24,11 @@ def torch_uses_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.bfloat16
 
 
+def prepares_each_shape(x: Tensor) -> bool:
+    """Return whether `linear` gives `x` to oneDNN, by our choice or by torch's."""
+    return uses_onednn(x, x) or torch_uses_onednn(x)
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, without a bias."""
     if not uses_onednn(x, weight):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from olmo_train.model.kernels.choice import uses_kernel
-from olmo_train.model.kernels.cpu import linear, torch_uses_onednn, uses_onednn
+from olmo_train.model.kernels.cpu import linear, prepares_each_shape, uses_onednn
 
 
 def has_grouped_kernel(weights: Tensor) -> bool:
@@ -50,7 +50,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def _groups(rows: Tensor, ends: Tensor) -> Iterator[tuple[int, int, int]]:
     """Yield each group's start, its stop, and a stop at or after that which makes a fast product."""
     # oneDNN takes milliseconds to build a kernel for a shape that it has not seen, so it gets few shapes.
-    by_onednn = uses_onednn(rows, rows) or torch_uses_onednn(rows)
+    by_onednn = prepares_each_shape(rows)
     for start, stop in pairwise([0, *ends.tolist()]):
         count = stop - start
         multiple = max(16, 2 ** count.bit_length() // 32) if by_onednn and count > 4 else 1
