@@ -1,21 +1,18 @@
 """Fits a config to a machine. `check` and `train` both come here, so they choose and refuse alike."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
 
 from olmo_train.base.console import warn
 from olmo_train.base.errors import UserError, require
 from olmo_train.config import RunConfig
-from olmo_train.config.loop import TrainConfig
 from olmo_train.config.model import ModelConfig
 from olmo_train.job.cards import CARDS, Card, Machine
-from olmo_train.parallel.layout import Layout, allowed_layouts, divisors
-from olmo_train.plan.batches import micro_batches_on
+from olmo_train.parallel.layout import Layout, allowed_layouts
 from olmo_train.plan.estimate import RECOMPUTED_SHARES, Setup, memory_estimate
 from olmo_train.plan.kernels import check_kernels
-from olmo_train.plan.parameters import ParameterCounts, count_parameters, require_masked_attention
+from olmo_train.plan.parameters import ParameterCounts, count_parameters
+from olmo_train.plan.refusals import flex_problem, float8_problem, frozen_stage_problem
 from olmo_train.plan.search import MUST_SAVE, fastest_setup, has_known_mlps, with_micro_batches
 from olmo_train.plan.speed import StepTimer
 from olmo_train.plan.workload import NEXT_TOKEN, Workload
@@ -106,99 +103,8 @@ def _warn_of_blind_router(model: ModelConfig) -> None:
         )
 
 
-def check_packing(config: RunConfig, machine: Machine) -> None:
-    """Refuse a run on `prepare --chat` output that could not keep its conversations apart."""
-    require_masked_attention(config.model, "training on packed conversations")
-    compiled = machine.has_compiler and config.train.compile is not False
-    if machine.device_type == "cuda" and (problem := flex_problem(config, 1, compiled, packed=True)):
-        raise UserError(problem)
-
-
-def flex_problem(
-    config: RunConfig, context: int, compiled: bool, packed: bool = False, frozen: ModelConfig | None = None
-) -> str | None:
-    """Return a message if the run needs the flex kernel on a GPU, and that cannot do what the config asks."""
-    model = frozen or config.model
-    has_dropout = model.attention_dropout and not frozen
-    slides = any(map(model.slides, range(model.n_layers))) and (model.sliding_window or 0) < config.data.seq_len
-    uses_flex = config.data.document_masking or packed or slides or context > 1
-    has_wide_heads = all(min(shape.key_dim, shape.value_dim) >= 16 for shape in model.head_shapes())
-    if not uses_flex or (compiled and not has_dropout and has_wide_heads):
-        return None
-    return (
-        "on a GPU, document masking, packed conversations, sliding windows and parallel.context use the flex kernel, "
-        "which needs train.compile, no model.attention_dropout, and heads of at least 16"
-    )
-
-
-def float8_problem(config: RunConfig, machine: Machine, tensor: int) -> str | None:
-    if not config.train.float8:
-        return None
-    if not machine.float8:
-        return "train.float8 needs a card with float8 units, from NVIDIA's sm89 (H100) or AMD's gfx942 (MI300X) on"
-    if not find_spec("torchao"):
-        return "train.float8 needs torchao: install olmo_train's `float8` extra"
-    model = config.model
-    widths: dict[str, float] = {"d_model": model.d_model}
-    if machine.device_type == "cuda":  # Its kernels would refuse what tensor parallelism leaves of a layer.
-        widths["n_heads × head_dim"] = model.q_width / tensor
-        widths["n_kv_heads × head_dim"] = model.kv_width_on(tensor)
-        for shape in model.head_shapes():  # Latent attention's are not those above.
-            widths[f"n_heads × {shape.key_dim} for the queries"] = model.n_heads * shape.key_dim / tensor
-            widths[f"n_heads × {shape.value_dim} for the output"] = model.n_heads * shape.value_dim / tensor
-        widths["d_ff"] = model.ff_width / tensor if model.sparse_layers.start else 0
-        widths["moe.shared_d_ff"] = model.moe.shared_d_ff / tensor if model.moe else 0
-    odd = [key for key, width in widths.items() if width % 16]
-    return f"train.float8 needs each rank's part of model.{odd[0]} to be a multiple of 16" if odd else None
-
-
-def frozen_stage_problem(model: ModelConfig, setup: Setup) -> str | None:
-    frozen = setup.counts.frozen_layers
-    for stage, layers in enumerate(setup.layout.stage_layers(model) if setup.layout.stages > 1 else []):
-        if layers and frozen.issuperset(layers):
-            if model.lora:
-                return f"model.lora leaves pipeline stage {stage} nothing to train; use a smaller parallel.pipeline"
-            return f"optim.groups freezes all the layers of pipeline stage {stage}; use a smaller parallel.pipeline"
-    return None
-
-
 def uses_bf16(precision: str, native_bf16: bool) -> bool:
     return native_bf16 if precision == "auto" else precision == "bf16"
-
-
-def padding_notes(train: TrainConfig, setup: Setup) -> Iterator[str]:
-    """Yield a line for each batch size that does not fill its micro-batches on every rank."""
-    if pairs := setup.workload.pairs:
-        share = setup.workload.pair_padding(setup.layout, setup.micro_batch_size)
-        yield (
-            f"A batch of {train.global_batch_size} pairs is packed into about {pairs.mean_rows:.3g} rows of "
-            f"{pairs.width:,} tokens, and about {share:.1%} of the work is padding"
-        )
-        return
-
-    for size in dict.fromkeys([*(stage.size for stage in train.batch_ramp), train.global_batch_size]):
-        rows = setup.layout.data * micro_batches_on(setup.layout, size, setup.micro_batch_size, setup.same_bits).rows
-        if rows > size:
-            note = f"A batch of {size} runs as {rows} rows, so {1 - size / rows:.1%} of the work is padding"
-            yield note + _sizes_that_divide(setup, size) if setup.same_bits else note
-
-
-def _sizes_that_divide(setup: Setup, batch_size: int) -> str:
-    """Return how much of the cluster idles under `same_bits`, and the nearest numbers of ranks at which none would."""
-    layout = setup.layout
-    n_micro_batches = -(-batch_size // setup.micro_batch_size)
-    idle = 1 - n_micro_batches / (-(-n_micro_batches // layout.data) * layout.data)
-    if not idle:
-        return ""
-
-    fitting = [data for data in divisors(n_micro_batches) if data * layout.context % layout.expert == 0]
-    fewer = [data for data in fitting if data < layout.data][-1:]
-    more = [data for data in fitting if data > layout.data][:1]
-    nearest = " or ".join(str(data * layout.ranks // layout.data) for data in fewer + more)
-    advice = f", and would not on {nearest} ranks" if nearest else ""
-    return (
-        f". With {n_micro_batches} micro-batches of {setup.micro_batch_size}, {idle:.1%} of the cluster idles{advice}"
-    )
 
 
 def peak_bytes(config: RunConfig, setup: Setup) -> int:

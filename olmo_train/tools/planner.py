@@ -11,15 +11,9 @@ from olmo_train.job.cards import Card, Machine
 from olmo_train.parallel.layout import Layout, divisors, possible_layouts
 from olmo_train.plan.estimate import Setup
 from olmo_train.plan.parameters import count_parameters
+from olmo_train.plan.refusals import flex_problem, float8_problem, frozen_stage_problem
 from olmo_train.plan.search import fastest_setup, with_micro_batches
-from olmo_train.plan.setup import (
-    USABLE_FRACTION,
-    flex_problem,
-    float8_problem,
-    frozen_stage_problem,
-    peak_bytes,
-    uses_bf16,
-)
+from olmo_train.plan.setup import USABLE_FRACTION, peak_bytes, uses_bf16
 from olmo_train.plan.speed import StepTimer
 from olmo_train.plan.workload import NEXT_TOKEN, Workload
 

@@ -21,8 +21,10 @@ from olmo_train.interop.configs import RunConfig, model_comes_from_load_path
 from olmo_train.interop.hf.engines import engine_faults, exported_family
 from olmo_train.job.cards import CARDS, DEFAULT_CARD, Card, Machine, card_name
 from olmo_train.plan import estimate, setup
+from olmo_train.plan.padding import padding_notes
 from olmo_train.plan.parameters import count_parameters
 from olmo_train.plan.recorded import choose_recorded_setup, conditions_of, recorded_conditions
+from olmo_train.plan.refusals import check_packing
 from olmo_train.plan.speed import StepTimer
 from olmo_train.plan.steps import Plan
 from olmo_train.plan.traffic import traffic_estimate
@@ -109,7 +111,7 @@ class Preflight:
         if stream:
             self.facts["passes"] = stream.passes(self.facts["tokens"] // config.data.seq_len)
         if stream and stream.read_options.has_chats:
-            self._attempt(lambda: setup.check_packing(config, cluster.machine))
+            self._attempt(lambda: check_packing(config, cluster.machine))
 
         # A model that is refused already would fail the trial for the same reason.
         counts = None
@@ -336,7 +338,7 @@ class Preflight:
         machine = self.cluster.machine
         chosen = choose_recorded_setup(config, machine, self.facts["tokens"] or 0, self._recorded, self._workload)
         self._note_changed_bits(chosen)
-        self.facts["padding"] = list(setup.padding_notes(config.train, chosen))
+        self.facts["padding"] = list(padding_notes(config.train, chosen))
         if cluster.card is None:
             return
         parts = estimate.memory_estimate(config, chosen)

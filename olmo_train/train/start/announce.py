@@ -9,7 +9,7 @@ from olmo_train.data.stream import Stream
 from olmo_train.job import hardware, links, watchdog
 from olmo_train.job.world import World
 from olmo_train.plan.estimate import Setup
-from olmo_train.plan.setup import padding_notes
+from olmo_train.plan.padding import padding_notes
 from olmo_train.plan.steps import Plan
 from olmo_train.plan.traffic import traffic_estimate
 from olmo_train.train.start.finder import Start

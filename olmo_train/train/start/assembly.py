@@ -21,7 +21,8 @@ from olmo_train.parallel.build import SplitModel, build_model
 from olmo_train.parallel.mesh import Mesh, mesh_for
 from olmo_train.plan.estimate import Setup
 from olmo_train.plan.recorded import choose_recorded_setup, recorded_conditions
-from olmo_train.plan.setup import check_packing, memory_problem
+from olmo_train.plan.refusals import check_packing
+from olmo_train.plan.setup import memory_problem
 from olmo_train.plan.steps import Plan
 from olmo_train.plan.workload import Workload, workload_of
 from olmo_train.train.start.attention_check import check_attention
