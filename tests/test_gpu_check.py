@@ -129,7 +129,7 @@ FAULTS = {
 }
 
 
-NEED_TRITON = ("triton_experts", "fla")  # tests/cuda/test_interpreted.py has these.
+NEED_TRITON = ("triton_experts", "fla")  # tests/cuda/test_triton_kernels.py has these.
 
 
 @pytest.mark.parametrize("name", [name for name in gpu_check.CHECKS if name not in NEED_TRITON])

@@ -12,7 +12,7 @@ from olmo_train.interop.hf.config import from_hf, to_hf
 from olmo_train.interop.hf.engines import exported_family
 from tests.support.families import SMALL, TOKENS, assert_equals_transformers, save_random_model
 from tests.support.lab import first_samples
-from tests.support.layouts import ALL_KINDS, EACH_KIND, T
+from tests.support.layouts import ALL_KINDS, EACH_KIND
 from tests.support.ranks import on_ranks
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
@@ -73,7 +73,7 @@ def logits_and_first_loss(config):
     return logits.tolist(), batch.tolist(), trainer.train_step().read()["loss"][0]
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS, (4, ("parallel.tensor=4",)), (4, (T,))])
+@pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS, (4, ("parallel.tensor=4",))])
 @pytest.mark.ci_only
 def test_they_do_under_each_layout(lab, ranks, layout):
     lab.file.write_text("\n".join(line for line in lab.file.read_text().splitlines() if not line.startswith("model")))

@@ -14,7 +14,7 @@ import yaml
 from olmo_train import RunConfig, UserError
 from olmo_train.interop.configs import read_config
 from tests.support.lab import LOSS, NORM, RATE, Run, fit
-from tests.support.layouts import ALL_KINDS, EACH_KIND
+from tests.support.layouts import ALL_KINDS, EACH_KIND, P
 from tests.support.ranks import ROOT, on_ranks
 
 RECORDED = ROOT / "tests/interop/recorded"
@@ -59,11 +59,10 @@ def test_so_do_runs_with_other_settings(tmp_path, name):
 @pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS])
 @pytest.mark.ci_only
 def test_so_do_all_layouts(tmp_path, ranks, layout):
-    folder = RECORDED / ("olmo1-tied" if ranks == 4 else "gqa-linear")
+    folder = RECORDED / ("olmo1-tied" if P in layout else "gqa-linear")
     [start] = folder.glob("step*")
     tree = read_config(folder / "olmo.yaml", [f"--save_folder={tmp_path}", f"--load_path={start}"])
     (tmp_path / "ours.yaml").write_text(yaml.safe_dump(tree))
-    layout = [option for option in layout if "interleave" not in option]  # These models have two layers.
     on_ranks(ranks, fit_in, folder, RunConfig.load(tmp_path / "ours.yaml", layout))
     assert_follows_olmo(Run(tmp_path), folder, after=Run(tmp_path).manifest()["progress"]["origin"])
 

@@ -17,7 +17,7 @@ from olmo_train.plan.steps import Plan
 from olmo_train.storage import locate
 from tests.interop.test_olmo import RunsCode
 from tests.support.lab import LOSS, NORM, RATE, Run, fit
-from tests.support.layouts import ALL_KINDS, EACH_KIND
+from tests.support.layouts import C, P, T
 from tests.support.ranks import ROOT, on_ranks
 
 NAMES = ["olmo3", "llama-tied", "olmo2-tensor-parallel"]
@@ -56,11 +56,20 @@ def test_a_run_goes_on_along_olmo_cores_own_curve(tmp_path, name):
     assert_follows_olmo_core(folder)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ()), *EACH_KIND, ALL_KINDS])
+@pytest.mark.parametrize(
+    ("name", "ranks", "layout"),
+    [
+        ("olmo3", 2, ()),
+        ("olmo2-tensor-parallel", 2, (T,)),
+        ("olmo3", 2, (C,)),
+        ("llama-tied", 2, (P,)),
+        ("llama-tied", 8, (T, C, P)),
+    ],
+)
 @pytest.mark.ci_only
-def test_so_do_all_layouts(tmp_path, ranks, layout):
-    folder = unpack(name := NAMES[(ranks + len(layout) + 1) % 3], tmp_path / name)
-    on_ranks(ranks, fit, config_of(folder, *(option for option in layout if "interleave" not in option)))
+def test_so_do_all_layouts(tmp_path, name, ranks, layout):
+    folder = unpack(name, tmp_path / name)
+    on_ranks(ranks, fit, config_of(folder, *layout))
     assert_follows_olmo_core(folder)
 
 

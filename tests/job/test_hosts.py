@@ -20,7 +20,7 @@ CONFIG = """
 save_folder: s3://bucket/runs/${run_name}
 model: {d_model: 32, n_layers: 2, n_heads: 2, d_ff: 64, vocab_size: 257}
 data: {paths: [s3://bucket/tokens/*.npy], seq_len: 32}
-train: {duration: 40, global_batch_size: 12, precision: bf16, compile: true, compile_cache: s3://bucket/kernels}
+train: {duration: 80, global_batch_size: 12, precision: bf16, compile: true, compile_cache: s3://bucket/kernels}
 parallel: {strategy: hsdp}
 optim: {lr: 1e-2, schedule: {warmup: 2}}
 checkpoint: {every: 10}
@@ -90,7 +90,7 @@ def test_a_compiled_run_on_s3_is_killed_and_resumes_to_the_undisturbed_bits(clus
     restart_all(cluster)
     agents = on_two_hosts("parts")
     assert [agent.wait(900) for agent in agents] == [0, 0], agents[0].log
-    assert re.search(r"Resuming from s3://bucket/runs/parts/step[123]0", agents[0].log)
+    assert re.search(r"Resuming from s3://bucket/runs/parts/step[1-7]0", agents[0].log)
 
     whole = stored_run(cluster, "whole")
     assert_identical(stored_run(cluster, "parts"), whole)

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ from olmo_train.job.launch import first_host
 from tests.support.hosts import wait_for
 from tests.support.jobs import PATIENT, TRAIN, finish, srun
 from tests.support.lab import Lab, assert_identical
+from tests.support.meddling import after_step
 from tests.support.ranks import ROOT, torchrun
 
 FAULTY = ROOT / "tests/support/faulty_train.py"
@@ -114,11 +116,8 @@ def test_the_time_limit_stops_all_ranks_on_one_step(lab, undisturbed):
 
 
 def test_a_stop_file_stops_the_run_and_keeps_it_stopped(lab, capfd):
-    from threading import Timer
-
-    (lab.folder / "run").mkdir()
-    Timer(3, (lab.folder / "run/STOP").touch).start()
-    run = lab.train("run", "train.duration=1e6", "checkpoint.every=null")
+    write_the_file = partial(after_step, 2, lambda _: (lab.folder / "run/STOP").touch())
+    run = lab.train("run", "train.duration=1e6", "checkpoint.every=null", meddle=write_the_file)
     assert run.steps == run.column("step")[-1:] and "by the STOP file" in capfd.readouterr().err
     assert lab.train("run", "train.duration=1e6").steps == run.column("step")[-1:]
     assert "delete it to go on" in capfd.readouterr().err

@@ -81,7 +81,8 @@ class Job:
 
 @pytest.mark.parametrize(("script", "signal"), [("nvidia", "USR1"), ("mi250x", "TERM")])
 def test_a_signalled_job_saves_requeues_and_ends_with_the_undisturbed_bits(slurm, lab, undisturbed, script, signal):
-    job = Job(slurm, lab, script, f"{script} $(id)")
+    pause = faults.overrides("slow", step=3, rank=0, seconds=4)  # Or a fast machine may finish before the signal.
+    job = Job(slurm, lab, script, f"{script} $(id)", *pause)
     job.wait_for_a_step()
     assert {task.environ()["SLURM_CPUS_PER_TASK"] for task in slurm.tasks()} == {"2"}
     job.signal(f"--signal={signal}")

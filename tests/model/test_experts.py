@@ -16,7 +16,7 @@ from olmo_train.optim.muon import orthogonalise
 from tests.parallel.test_layouts import assert_same_rows, evaluators
 from tests.support.lab import LOSS, ROUNDING, Lab, assert_close, assert_identical, first_samples
 from tests.support.layouts import C, P, T, slow
-from tests.support.meddling import nan_in
+from tests.support.meddling import nan_in, without_generating_code
 from tests.support.ranks import on_ranks
 
 E = "parallel.expert=2"
@@ -161,7 +161,9 @@ def graphs_after_each_step(config):
     for step in range(4):
         if step == 3:
             with_tokens_for_the_first_experts_alone(trainer).__enter__()
-        graphs.append((trainer.train_step().read()["loss"][0], torch._dynamo.utils.counters["stats"]["unique_graphs"]))
+        with without_generating_code(trainer):
+            loss = trainer.train_step().read()["loss"][0]
+        graphs.append((loss, torch._dynamo.utils.counters["stats"]["unique_graphs"]))
     return graphs
 
 

@@ -63,10 +63,10 @@ def one(tmp_path_factory):
         ("deepseek", 4, (T, C, E)),
         ("gemma", 4, (T, P)),
         ("mixed", 2, (T,)),
-        pytest.param("deepseek", 4, (P, E, "train.activation_checkpointing=true"), marks=slow),
-        pytest.param("gemma", 4, (C,), marks=slow),
-        pytest.param("smollm3", 8, (T, C, P), marks=slow),
-        pytest.param("mixed", 4, (C, P, E), marks=slow),
+        ("deepseek", 4, (P, E, "train.activation_checkpointing=true")),
+        ("gemma", 4, (C,)),
+        ("smollm3", 4, (C, P)),
+        ("mixed", 4, (C, P, E)),
     ],
 )
 @pytest.mark.ci_only

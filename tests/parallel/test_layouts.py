@@ -8,7 +8,7 @@ import torch
 
 from olmo_train import Transformer
 from tests.support.lab import Lab, assert_close, assert_identical, write_tokens
-from tests.support.layouts import ALL_KINDS, EACH_KIND, KEPT_WHOLE, LAYOUTS, C, P, T, slow
+from tests.support.layouts import ALL_KINDS, EACH_KIND, INTERLEAVED, KEPT_WHOLE, LAYOUTS, C, P, T, slow
 from tests.support.meddling import nan_in, poison, without_generating_code
 from tests.train.test_plugins import IDEAS
 
@@ -67,7 +67,7 @@ def test_the_bound_admits_rounding_and_not_a_gradient_that_is_off_by_one_percent
         assert_same_rows(wrong, reference)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS, KEPT_WHOLE])
+@pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, INTERLEAVED, ALL_KINDS, KEPT_WHOLE])
 def test_a_resume_and_a_rollback_are_exact_with_dropout_and_muon(lab, ranks, layout):
     options = (*layout, "model={n_layers: 3, dropout: 0.1, attention_dropout: 0.1}", "optim.name=muon")
     options += ("train={duration: 5, micro_batch_size: 4, activation_checkpointing: true}", "checkpoint.every=2")

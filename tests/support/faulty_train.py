@@ -18,6 +18,7 @@ def misbehave(trainer, votes):
     if trainer.world.rank == 1 and trainer.progress.step == 5 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if fault == "raise":
             raise ZeroDivisionError("the fault on rank 1")
+        trainer._checkpoints.writer.wait_briefly(60)  # Or a kill may come before step 4 is saved.
         os.kill(os.getppid() if "launcher" in fault else os.getpid(), getattr(signal, fault.split()[0]))
         time.sleep(1)  # for the launcher to pass it on
     return train_step(trainer, votes)

@@ -9,10 +9,11 @@ EACH_KIND = [
     pytest.param(2, (C,), id="context"),
     pytest.param(2, (P,), id="pipeline"),
 ]
+INTERLEAVED = pytest.param(4, (C, P, "parallel.interleave=2"), id="context-pipeline", marks=slow)
 PAIRS = [
     pytest.param(4, (T, C), id="tensor-context", marks=slow),
     pytest.param(4, (T, P), id="tensor-pipeline", marks=slow),
-    pytest.param(4, (C, P, "parallel.interleave=2"), id="context-pipeline", marks=slow),
+    INTERLEAVED,
 ]
 ALL_KINDS = pytest.param(8, (T, C, P), id="all", marks=slow)
 LAYOUTS = [*EACH_KIND, *PAIRS, ALL_KINDS]

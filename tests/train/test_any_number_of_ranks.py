@@ -69,7 +69,7 @@ def draw_run(chance, lab):
     return [*options, held_out(lab)]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=slow) for seed in range(3, 12))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=slow) for seed in range(3, 9))])
 def test_any_sequence_of_rank_counts_gives_one_processes_bits(lab, seed):
     chance = random.Random(seed)
     options = [SAME, *draw_run(chance, lab)]

@@ -20,7 +20,7 @@ from tests.support.lab import (
     fit,
     write_tokens,
 )
-from tests.support.meddling import nan_in
+from tests.support.meddling import nan_in, without_generating_code
 from tests.support.ranks import ROOT, on_ranks
 
 IDEAS = f"plugins={ROOT}/tests/support/plugins/ideas.py"
@@ -86,9 +86,8 @@ def test_its_buffers_follow_one_process_and_a_skipped_step_leaves_them_alone(lab
 @pytest.mark.ci_only
 def test_it_compiles_and_runs_in_bf16(lab):
     options = (*SINK, "model={attention: running_mean, n_layers: 1}", "train.duration=3")
-    assert_close(
-        lab.train("fast", *options, "train={compile: true, precision: bf16}"), lab.train("plain", *options), 0.1
-    )
+    fast = lab.train("fast", *options, "train={compile: true, precision: bf16}", meddle=without_generating_code)
+    assert_close(fast, lab.train("plain", *options), 0.1)
 
 
 def test_a_loss_gives_the_gradient_of_plain_autograd(lab):
