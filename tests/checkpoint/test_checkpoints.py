@@ -31,6 +31,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     ("damage", "name"),
     [

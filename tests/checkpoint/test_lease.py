@@ -68,6 +68,7 @@ def test_torchrun_does_not_bring_an_evicted_job_back(lab):
     assert job.returncode and lease.is_held()
 
 
+@pytest.mark.ci_only
 def test_a_job_that_loses_the_lease_at_any_moment_changes_nothing_more(lab, monkeypatch):
     """The run saves, prunes and rolls back. It loses the lease before each of its checks in turn."""
     options = ("checkpoint={every: 1, keep: 1}", "guard.max_bad_steps=1", "train.duration=2", "model.n_layers=1")

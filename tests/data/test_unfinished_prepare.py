@@ -113,6 +113,7 @@ def test_a_kill_before_any_change_leaves_a_whole_output_or_a_refused_one(tmp_pat
     assert moment > 20
 
 
+@pytest.mark.ci_only
 def test_a_bucket_keeps_its_output_until_the_new_one_is_whole(cli, tmp_path, s3):
     source = write_input(tmp_path / "in", "old", 3)
     run = ("prepare", source, "--tokenizer=bytes", "--validation=0.3", "--overwrite", "--out")

@@ -52,9 +52,10 @@ def scores_of_the_hf_backend(export, tasks, **options):
     return scores
 
 
+@slow
 @pytest.mark.parametrize(
     ("bos", "chat", "context"),
-    [(False, True, 600), pytest.param(True, False, 64, marks=slow)],
+    [(False, True, 600), (True, False, 64)],
     ids=["chat", "bos and a short context"],
 )
 def test_scores_equal_those_of_the_hf_backend_on_our_export(lab, cli, monkeypatch, bos, chat, context):

@@ -180,13 +180,14 @@ TRAINING += ("train={duration: 3, global_batch_size: 5, micro_batch_size: 2}",)
 TRAINING += ("optim={name: muon, lr: 3e-3, eps: 1e-4, mup_base_width: 16}",)
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
         (2, (T,)),
         (2, (C, "parallel.expert=2")),
-        pytest.param(2, (P,), marks=slow),
-        pytest.param(8, (T, C, P, "parallel.expert=2"), marks=slow),
+        (2, (P,)),
+        (8, (T, C, P, "parallel.expert=2")),
     ],
 )
 def test_qwen3_next_trains_from_scratch_as_on_one_process(lab, ranks, layout):

@@ -30,6 +30,7 @@ STYLES = {
 }
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("style", STYLES)
 def test_added_layers_start_as_the_identity_and_then_learn(lab, style):
     options = (*STYLES[style], "optim={weight_decay: 0, schedule: {warmup: 0}}")

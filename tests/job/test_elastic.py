@@ -45,6 +45,7 @@ def assert_no_step_was_lost(lab, run):
     assert_identical(run, lab.train("calm", *ENDLESS, f"train.stop_at={stops[-1]}"))
 
 
+@slow
 def test_a_killed_rank_is_started_again_without_opening_the_data_again(lab):
     """The restart would find a third file, and refuse to resume on other data."""
     plugin = lab.folder / "kill_once.py"
@@ -64,6 +65,7 @@ def test_a_killed_rank_is_started_again_without_opening_the_data_again(lab):
     assert_identical(lab.run("run $$"), calm)
 
 
+@slow
 def test_plain_torchrun_gives_up_on_a_fault_that_comes_back(lab):
     options = torchrun(1, "--max-restarts=50", "--start-method=fork", "--run-path", TRAIN)[3:]
     arguments = lab.arguments("run", *faults.overrides("SIGKILL", rank=0))

@@ -26,17 +26,16 @@ HOST = socket.gethostname()
 TIMEOUT = "parallel.timeout=10"
 
 
+@slow
 @pytest.mark.parametrize(
     ("fault", "rank", "said"),
     [
         ("plug-in", 1, r"is stuck at step 6, training, in wait_for_ever \(faults.py:"),
-        pytest.param(
-            "loader", 0, r"is stuck at step \d+, training, in __next__ \(olmo_train/data/loader.py:", marks=slow
-        ),
-        pytest.param("collective", 0, r"is stuck at step 6, training, in torch's barrier, .*faults.py:", marks=slow),
-        pytest.param("disk", 1, r"is stuck at step 12, saving, in wait_for_ever", marks=slow),
-        pytest.param("SIGSTOP", 1, "went silent at step 6", marks=slow),
-        pytest.param("GIL", 0, "went silent at step 6", marks=slow),
+        ("loader", 0, r"is stuck at step \d+, training, in __next__ \(olmo_train/data/loader.py:"),
+        ("collective", 0, r"is stuck at step 6, training, in torch's barrier, .*faults.py:"),
+        ("disk", 1, r"is stuck at step 12, saving, in wait_for_ever"),
+        ("SIGSTOP", 1, "went silent at step 6"),
+        ("GIL", 0, "went silent at step 6"),
     ],
 )
 def test_a_hang_is_one_line_that_names_the_rank(lab, fault, rank, said):

@@ -129,7 +129,8 @@ def test_twenty_steps_follow_one_process(lab, one, ranks, layout):
         assert run.column(key) == pytest.approx(reference.column(key), rel=ROUNDING, abs=1e-5)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [LAYOUTS[2], pytest.param(4, (E, T), marks=slow), LAYOUTS[-2]])
+@slow
+@pytest.mark.parametrize(("ranks", "layout"), [LAYOUTS[2], (4, (E, T)), LAYOUTS[-2]])
 def test_a_resume_and_a_rollback_are_exact_with_dropout_muon_and_recomputing(lab, ranks, layout):
     options = (*EVERYTHING, *layout, "model.dropout=0.1", "optim.name=muon", "guard.max_bad_steps=1")
     options += ("train={duration: 5, micro_batch_size: 4, activation_checkpointing: true}", "checkpoint.every=2")

@@ -36,6 +36,7 @@ def changes_of_activations(lab, width, *options):
     return [(new - old).abs().mean().item() for new, old in zip(activations(), before, strict=True)]
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("model", ["{tie_embeddings: false}", "{tie_embeddings: true}", "{moe: {n_experts: 4}}"])
 def test_a_coordinate_check(lab, optimizer, model):

@@ -14,6 +14,7 @@ from tests.support.meddling import no_compiling_after_the_first_step
 from tests.support.ranks import on_ranks
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [

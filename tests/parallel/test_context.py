@@ -41,6 +41,7 @@ def measure_a_step(config):
     return held[0], allocations.most_elements, [*numbers["loss"], *numbers["grad_norm"]]
 
 
+@pytest.mark.ci_only
 def test_activations_fall_in_proportion_and_no_mask_covers_all_pairs(lab):
     assert LENGTH > masks.MAX_DENSE_POSITIONS
     write_tokens(lab.folder / "tokens/long.npy", LENGTH)

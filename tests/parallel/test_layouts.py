@@ -67,6 +67,7 @@ def test_the_bound_admits_rounding_and_not_a_gradient_that_is_off_by_one_percent
         assert_same_rows(wrong, reference)
 
 
+@slow
 @pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, INTERLEAVED, ALL_KINDS, KEPT_WHOLE])
 def test_a_resume_and_a_rollback_are_exact_with_dropout_and_muon(lab, ranks, layout):
     options = (*layout, "model={n_layers: 3, dropout: 0.1, attention_dropout: 0.1}", "optim.name=muon")
@@ -100,6 +101,7 @@ def test_each_layout_goes_on_from_the_checkpoint_of_another(lab, cli):
     assert printed[0] == printed[1] and printed[0][1] == printed[0][2]
 
 
+@slow
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
@@ -117,6 +119,7 @@ def test_other_models_and_strategies(lab, ranks, options):
     )
 
 
+@slow
 @pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS])
 def test_plug_ins(lab, ranks, layout):
     options = (

@@ -22,6 +22,7 @@ def in_order(*fates):
     return lambda method, path: next(remaining, None) if method in ("POST", "PUT") else None
 
 
+@pytest.mark.ci_only
 def test_all_of_a_run_lives_on_a_flaky_gcs(lab, gcs, cli, quick_retries):
     chance, bucket = random.Random(0), locate(gcs.url)
     gcs.proxy.rule = lambda *_: chance.choice([503, 429, "cut", "lose reply"]) if chance.random() < 0.05 else None

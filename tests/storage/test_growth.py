@@ -12,6 +12,7 @@ from olmo_train.storage.s3 import S3Location
 from tests.support.meddling import nan_in
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize(("before", "after"), [("keep: null", "keep: null"), ("permanent_every: 1", "keep: 1")])
 def test_requests_do_not_grow_with_the_checkpoints(lab, s3, before, after):
     options = ("train={duration: 200, global_batch_size: 1}", "model.n_layers=1", "log.every=50")

@@ -92,6 +92,7 @@ def test_a_store_that_cannot_copy_parts_keeps_a_long_history(lab, s3, capfd):
     assert "warning" not in capfd.readouterr().err and not s3.is_uploading("run/metrics.jsonl")
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("trouble", ["denied", "stalled"])
 def test_metrics_that_cannot_be_written_block_no_checkpoint_and_are_not_lost(lab, s3, monkeypatch, trouble):
     monkeypatch.setattr("olmo_train.metrics.history._PERSIST_SECONDS", 0.2)

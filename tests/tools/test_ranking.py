@@ -143,6 +143,7 @@ def fail(trainer):
     raise RuntimeError("<b>the card</b>")
 
 
+@pytest.mark.ci_only
 def test_the_page_opens_with_the_state_and_draws_events_ranks_sources_and_positions(lab, cli):
     write_tokens(lab.folder / "held.npy", 8 * 32, seed=7)
     sources = {name: {"paths": f"{lab.folder}/tokens/{name}.npy", "weight": 1} for name in "ab"}

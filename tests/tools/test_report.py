@@ -45,6 +45,7 @@ def test_a_report_of_two_runs_opens_in_a_browser(lab, cli, s3, tmp_path):
     assert "drawn 9 of 9, fetched 0" in shown.stdout and f"<h1>{escape(NAME, quote=False)} ·" in shown.stdout
 
 
+@pytest.mark.ci_only
 def test_a_million_steps_make_a_small_page_that_keeps_a_spike(cli, tmp_path):
     losses = 3 + np.random.default_rng(0).random(1_000_000).round(3)
     losses[777_777] = 41.5

@@ -89,12 +89,13 @@ AWKWARD = (SAME, "model={n_layers: 3, d_ff: 45, tie_embeddings: true, dropout: 0
 AWKWARD += ("train={duration: 4, global_batch_size: 9, micro_batch_size: 2}", "log.layer_norms=true")
 
 
+@slow
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param((T, EXPERTS), marks=slow),
-        pytest.param((C,), marks=slow),
-        pytest.param((P, "parallel.interleave=2"), marks=slow),
+        (T, EXPERTS),
+        (C,),
+        (P, "parallel.interleave=2"),
         (P,),
         ("parallel.expert=2", EXPERTS),
     ],
@@ -106,6 +107,7 @@ def test_at_fixed_degrees_of_the_other_kinds_of_parallelism(lab, layout):
     assert_same_bits(run, lab.train("two", *options, ranks=2))
 
 
+@slow
 @pytest.mark.parametrize("layout", [(), (T, EXPERTS), ("parallel.expert=2", EXPERTS), (C,), (P,)])
 def test_the_exact_sum_follows_the_usual_one(lab, layout):
     options = ("train={duration: 4, global_batch_size: 9, micro_batch_size: 2}", "optim={lr: 3e-3, eps: 1e-4}")

@@ -92,6 +92,7 @@ def test_a_failed_audit_leaves_a_branch_its_origin(lab, saves):
     assert_same_state(lab.train("run", *AUDITED, saves), lab.train("base", *AUDITED))
 
 
+@pytest.mark.ci_only
 def test_a_second_failed_audit_spares_the_checkpoint_that_the_first_left(lab):
     options = (*PLAIN, "train.duration=16", "checkpoint.every=4", "guard.audit_every=5")
     assert fail_an_audit(lab, 15, *options) == [8]

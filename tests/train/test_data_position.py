@@ -106,6 +106,7 @@ def test_an_anneal_reads_what_the_run_would_have_read_next(lab, order):
     assert in_order(other) == whole[24:59]
 
 
+@pytest.mark.ci_only
 def test_an_anneal_resumes_and_rolls_back_exactly_on_any_ranks(lab):
     base = lab.train("base", *sources(lab, a=1), "train.duration=1")
     options = after(base, *sources(lab, a=1, b=2), "seed=3", "train.duration=6")

@@ -105,6 +105,7 @@ def test_every_layout_learns_what_one_process_does(lab, ranks, layout):
     assert_same_metrics(split, alone, rtol=ROUNDING, atol=1e-4)
 
 
+@slow
 def test_the_bits_are_the_same_after_a_resume_on_other_ranks_and_in_a_replay(lab):
     common = ("train.same_bits=true", "train.micro_batch_size=2", "model.dropout=0.1")
     whole = lab.train("whole", *common)

@@ -45,7 +45,8 @@ def test_the_curve_stays_within_a_hundredth_of_bf16s(lab, shared, cli):
     assert 0 < np.abs(float8 / plain - 1).max() < 0.01
 
 
-@pytest.mark.parametrize("layout", [(), (T,), (P,), pytest.param((T, "train.compile=true"), marks=slow)])
+@slow
+@pytest.mark.parametrize("layout", [(), (T,), (P,), (T, "train.compile=true")])
 def test_it_composes_and_its_checkpoints_are_ordinary(lab, layout):
     options = (*FLOAT8, "train.duration=4", "optim.lr=1e-3")
     train = partial(lab.train, ranks=2, meddle=without_generating_code)

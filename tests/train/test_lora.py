@@ -177,6 +177,7 @@ def test_adapters_on_our_own_checkpoint_apply_to_its_export(lab, cli):
     torch.testing.assert_close(model(TOKENS).logits, logits_of(run), rtol=0, atol=1e-5)
 
 
+@slow
 @pytest.mark.parametrize(("ranks", "layout"), [*EACH_KIND, ALL_KINDS, KEPT_WHOLE])
 def test_every_layout_follows_one_process(lab, tuning, tuned, ranks, layout):
     options = (*tuning, *layout, *evaluators(lab))

@@ -105,6 +105,7 @@ HYBRID = "model={attention: [softmax, gated_deltanet], tie_embeddings: true}"
 CARRIER = (PARTS, "model.block=carrier")
 
 
+@slow
 @pytest.mark.parametrize(
     ("ranks", "layout", "model"),
     [
@@ -112,10 +113,10 @@ CARRIER = (PARTS, "model.block=carrier")
         (2, (C,), (MASKING, HYBRID)),
         (2, (P, "train.activation_checkpointing=true"), (MASKING,)),
         (2, ("parallel.expert=2",), (EXPERTS,)),
-        pytest.param(2, ("parallel.reshard=false",), (HYBRID,), marks=slow),
-        pytest.param(2, (P, "parallel.interleave=2"), (*CARRIER, "model.n_layers=4"), marks=slow),
-        pytest.param(4, (T, C), ("train.objective={name: plain_next_token}", PARTS), marks=slow),
-        pytest.param(8, (T, C, P, "parallel.expert=2"), (MASKING, EXPERTS), marks=slow),
+        (2, ("parallel.reshard=false",), (HYBRID,)),
+        (2, (P, "parallel.interleave=2"), (*CARRIER, "model.n_layers=4")),
+        (4, (T, C), ("train.objective={name: plain_next_token}", PARTS)),
+        (8, (T, C, P, "parallel.expert=2"), (MASKING, EXPERTS)),
     ],
 )
 def test_every_layout_follows_one_process_through_a_resume(lab, ranks, layout, model):

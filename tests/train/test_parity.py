@@ -57,7 +57,7 @@ def test_twenty_steps_follow_a_plain_loop(lab, expected, ranks, overrides):
         assert (run.manifest()["shards"], run.manifest()["replicas"]) == (2, 2)
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(ranks, marks=pytest.mark.ci_only) for ranks in (1, 3))])
+@pytest.mark.parametrize("ranks", [1, *(pytest.param(ranks, marks=pytest.mark.ci_only) for ranks in (2, 3))])
 def test_compiled_steps_follow_it_with_no_break_or_recompile(lab, expected, ranks):
     write_tokens(lab.folder / "held.npy", 30 * 32, seed=7)
     evaluates = ("eval.every=5", f"eval.sets.held.paths={lab.folder}/held.npy")

@@ -93,6 +93,7 @@ def test_an_mlp_can_keep_documents_apart_under_context_parallelism(lab):
     assert_same_rows(lab.train("run", *options, C, ranks=2), lab.train("one", *options))
 
 
+@pytest.mark.ci_only
 def test_muon_orthogonalises_each_matrix_of_a_stack_on_any_ranks(lab):
     options = (MISTAKES, "model.mlp=stacked", "optim={name: muon, weight_decay: 0}", "train.stop_at=1")
     run = lab.train("run", *options, meddle=partial(keeping_gradients, gradients := {}))

@@ -102,6 +102,7 @@ def test_a_loss_gives_the_gradient_of_plain_autograd(lab):
     assert [row["train/Loss"], row[LOSS], row[NORM]] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.ci_only
 def test_an_optimizers_reductions_and_state_do_not_depend_on_the_layout(lab):
     options = (IDEAS, "optim.name=normalised", "optim.schedule.name=halving", "train.duration=6")
     whole = lab.train("whole", *options, ranks=2)
@@ -185,6 +186,7 @@ assert exit_code(*sample, "--plugin=mine.py") == exit_code("evaluate", "run", "-
 """
 
 
+@pytest.mark.ci_only
 def test_a_checkpoint_names_its_plug_in_and_never_imports_it(lab):
     source = (ROOT / "examples/relu_squared.py").read_text()
     (lab.folder / "mine.py").write_text(f"{source}\nopen({str(lab.folder / 'imported')!r}, 'w').close()\n")
@@ -202,6 +204,7 @@ def test_the_manual_shows_each_example_whole():
         assert file.read_text().split('"""\n\n', 1)[1] in (ROOT / "docs/plugins.md").read_text(), file.name
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     ("config", "metric"), [("ideas.yaml", "gradient_share"), ("value_residual.yaml", "train/Loss")]
 )

@@ -117,6 +117,7 @@ FAULTS = [("evaluator", 6, 6), ("evaluator", 8, 8), ("on_log", 4, 4), ("on_log",
 FAULTS += [("before_update", 7, 6), ("loader", 4, 3), ("forward", 7, 6)]
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_error_on_one_rank_saves_the_last_whole_step_and_the_resume_equals_an_undisturbed_run(lab, ranks):
     whole = lab.train("whole", *options(lab), ranks=ranks, meddle=untouched)

@@ -64,6 +64,7 @@ def tuned(lab):
     return lab.train("run", *options, "train={duration: 70, global_batch_size: 4}")
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_model_that_knows_its_answers_gives_them(lab, cli, shape):
     source, expected = SHAPES[shape]
