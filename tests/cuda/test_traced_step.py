@@ -146,7 +146,15 @@ def test_the_newer_blocks_compile_ahead_of_time(model, card, options):
     assert all(traced.binaries.values()) and any("silu" in name for name in traced.binaries)
 
 
-@pytest.mark.parametrize("options", [MASKING, ("train.compile=false",), (RECOMPUTE, "data.seq_len=16384")])
+@pytest.mark.parametrize(
+    "options",
+    [
+        MASKING,
+        ("train.compile=false",),
+        (RECOMPUTE, "data.seq_len=16384"),
+        pytest.param((RECOMPUTE, "data.seq_len=16384", "train.compile=false"), marks=in_ci),
+    ],
+)
 def test_a_hybrid(options):
     pattern = "model={n_layers: 4, attention: [gated_deltanet, gated_deltanet, gated_deltanet, softmax_gated_nope]}"
     check_step("olmo2-1b", "a100-80gb", 8, pattern, "train.micro_batch_size=4", *options, OUR_RULE, within=1.35)
@@ -163,7 +171,7 @@ def test_a_hybrid(options):
 )
 def test_a_hybrid_whose_heads_the_context_ranks_do_not_divide(options):
     shape = (*SHALLOW, "data.seq_len=32768", "train.global_batch_size=16")
-    traced = check_step("olmo-hybrid-7b", "a100-80gb", 32, *shape, *options, OUR_RULE, within=1.6, bytes_within=0.05)
+    traced = check_step("olmo-hybrid-7b", "a100-80gb", 32, *shape, *options, OUR_RULE, within=1.5, bytes_within=0.05)
     assert traced.operators["_c10d_functional.all_to_all_single.default"]
 
 

@@ -50,8 +50,10 @@ class DeltaNetPart(Part):
 
         # The rule is recomputed. Its intermediates are fp32, and each chunk has its own states.
         both_dims = own.key_dim + own.value_dim
-        of_head = 20 * both_dims + 8 * CHUNK + 5 * own.key_dim * both_dims // CHUNK
-        return Activations(computing.value_bytes * kept_values, passing=2 * computed.n_heads * of_head)
+        of_head = 4 * (20 * both_dims + 8 * CHUNK + 5 * own.key_dim * both_dims // CHUNK)
+        alive_at_once = 0.35 if computing.compiled else 0.55  # fitted to traced peaks
+        passing = int(alive_at_once * computed.n_heads * of_head)
+        return Activations(computing.value_bytes * kept_values, passing)
 
     def head_shape(self, model: ModelConfig) -> None:
         """It uses no attention kernel."""
